@@ -1,0 +1,1 @@
+"""What both detectors share. Nothing here knows which detector it has."""

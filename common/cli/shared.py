@@ -1,0 +1,68 @@
+"""Arguments and printing that several commands have in common."""
+
+import argparse
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError
+from common.experiment import Experiment
+from common.settings import DETECTOR_PACKAGES, describe, load_experiment
+
+
+def add_settings(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help=text)
+
+
+def add_weights(parser: argparse.ArgumentParser, required: bool = True, kinds: str = "a checkpoint") -> None:
+    parser.add_argument("--weights", type=Path, required=required, metavar="FILE", help=kinds)
+    parser.add_argument("--exp", metavar="FILE", help="only if the run used an experiment class of your own: its file")
+
+
+def own_experiment(arguments: argparse.Namespace) -> Experiment | None:
+    return load_experiment(arguments.exp) if arguments.exp else None
+
+
+def list_settings_in_help(parser: argparse.ArgumentParser) -> None:
+    """`--help` then ends with the settings of the experiment that `--exp` names, or of both papers'."""
+    plain = parser.format_help
+
+    def format_help() -> str:
+        peek = argparse.ArgumentParser(add_help=False)
+        peek.add_argument("--exp")
+        named = peek.parse_known_args()[0].exp
+        try:
+            sections = [(name, load_experiment(name)) for name in ([named] if named else DETECTOR_PACKAGES)]
+        except UserError as error:
+            return f"{plain()}\n{error}\n"
+        return plain() + "".join(f"\nsettings of {name}:\n{describe(found)}\n" for name, found in sections)
+
+    parser.format_help = format_help  # type: ignore[method-assign]
+
+
+def require_path(path: str | Path, what: str) -> Path:
+    """Checked before anything heavy is imported, so that a slip is answered at once."""
+    found = Path(path).expanduser().absolute()
+    if not str(path) or not found.exists():
+        raise UserError(f"There is no {what} at '{path}'.")
+    return found
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{100 * value:.1f}"
+
+
+def table(rows: Sequence[Sequence[Any]]) -> str:
+    """Aligned text: the first column to the left, the others to the right."""
+
+    def width(text: str) -> int:
+        return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in text)
+
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(width, column)) for column in zip(*cells)]
+    lines = []
+    for row in cells:
+        first, *rest = (" " * (full - width(cell)) for cell, full in zip(row, widths))
+        lines.append("  ".join([row[0] + first, *(gap + cell for gap, cell in zip(rest, row[1:]))]).rstrip())
+    return "\n".join(lines)

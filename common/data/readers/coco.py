@@ -1,0 +1,98 @@
+"""COCO: one JSON file for the data set or for each split."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from common.data.readers.files import SPLIT_WORDS, images_among, split_of, with_suffix, words
+from common.data.readers.labels import Annotated, Annotation, Label
+from common.data.readers.pairing import ImageIndex
+from common.data.records import Problem
+from common.errors import UserError
+
+MAX_JSON_BYTES = 2 << 30
+
+
+def read_json(path: Path) -> Any:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES >> 30} GiB for a JSON file.")
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+
+
+def coco_documents(files: list[Path]) -> dict[Path, dict[str, Any]]:
+    documents = ((path, read_json(path)) for path in with_suffix(files, ".json") if "keypoints" not in path.name)
+    return {
+        path: found for path, found in documents if isinstance(found, dict) and {"images", "categories"} <= set(found)
+    }
+
+
+def read_coco(
+    root: Path, files: list[Path], documents: dict[Path, dict[str, Any]], problems: list[Problem]
+) -> tuple[Annotated, dict[str, int]]:
+    """The images of each split, and each class's category id."""
+
+    def split_named_by(path: Path) -> str | None:
+        named = [SPLIT_WORDS[word] for word in words(path.stem) if word in SPLIT_WORDS]
+        return named[-1] if named else split_of(path.parent, root)
+
+    splits = {path: split_named_by(path) for path in documents}
+    index = ImageIndex(images_among(files), root)
+    annotated: dict[str, dict[Path, Annotation]] = {}
+    category_ids: dict[str, int] = {}
+    # A file that names no split comes last: beside per-split files it is often the whole set over again.
+    for path in sorted(documents, key=lambda path: (splits[path] is None, splits[path] != "train")):
+        placed = {image for images in annotated.values() for image in images}
+        try:
+            categories, images = _parse(path, documents[path], problems)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise UserError(f"{path} is not a COCO detection file: it has a missing or bad field ({error}).") from None
+        if not any(annotation.labels for _, annotation in images):
+            problems.append(Problem("unlabelled split", str(path), "it holds no annotations."))
+            continue
+        category_ids |= {name: number for name, number in categories.items() if name not in category_ids}
+        for name, annotation in images:
+            image = index.find_one(name, path, splits[path], str(path))
+            if isinstance(image, Problem):
+                problems.append(image)
+            elif splits[path] or image not in placed:
+                split = annotated.setdefault(splits[path] or split_of(image.parent, root) or "train", {})
+                if image in split:
+                    detail = f"'{name}' is listed twice for one split; remove one, or name one file with --data."
+                    problems.append(Problem("ambiguous label", str(path), detail, fatal=True))
+                split[image] = annotation
+    by_id = dict(sorted(category_ids.items(), key=lambda item: item[1]))
+    return {split: list(images.items()) for split, images in annotated.items()}, by_id
+
+
+def _parse(
+    path: Path, document: dict[str, Any], problems: list[Problem]
+) -> tuple[dict[str, int], list[tuple[str, Annotation]]]:
+    names = {int(category["id"]): str(category["name"]).strip() for category in document["categories"]}
+    images = {
+        str(image["id"]): (
+            str(image["file_name"]),
+            Annotation(size=(float(image.get("height") or 0), float(image.get("width") or 0)), image_id=image["id"]),
+        )
+        for image in document["images"]
+    }
+    if len(images) < len(document["images"]):
+        problems.append(Problem("malformed label", str(path), "two images have the same id.", fatal=True))
+    used = set()
+    for number, item in enumerate(document.get("annotations", []), 1):
+        where, category = f"{path} (annotation {item.get('id', number)})", int(item["category_id"])
+        if str(item["image_id"]) not in images or category not in names or len(item.get("bbox") or ()) != 4:
+            detail = "it needs a listed image_id, a listed category_id and a bbox [x, y, width, height]."
+            problems.append(Problem("malformed label", where, detail, fatal=True))
+            continue
+        x, y, width, height = map(float, item["bbox"])
+        crowd, area = bool(int(item.get("iscrowd") or 0)), float(item.get("area") or 0) or None
+        label = Label(names[category], (x, y, x + width, y + height), where, crowd, area)
+        images[str(item["image_id"])][1].labels.append(label)
+        used.add(category)
+    # Roboflow adds a category that is only the parent of the others.
+    parents = {category.get("supercategory") for category in document["categories"] if int(category["id"]) in used}
+    kept = {name: number for number, name in names.items() if number in used or name not in parents}
+    return kept, list(images.values())

@@ -1,0 +1,57 @@
+"""Which images form which split, for the formats that have one label file an image."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from common.data.readers.files import ROLE_WORDS, SPLIT_WORDS, read_lines, split_of, with_suffix
+from common.data.readers.pairing import ImageIndex
+from common.data.records import Problem
+
+Layout = dict[str, list[Path]]
+
+
+def listed_images(listing: Path, index: ImageIndex, split: str, problems: list[Problem]) -> list[Path]:
+    images = []
+    for number, line in read_lines(listing):
+        found = index.find_one(line, listing, split, f"{listing}:{number}")
+        if isinstance(found, Problem):
+            problems.append(found)
+        else:
+            images.append(found)
+    return list(dict.fromkeys(images))
+
+
+def split_lists(files: list[Path], images: list[Path]) -> dict[str, Path]:
+    """Files such as `train.txt` that list a split's images. VOC's `ImageSets/Main` comes first."""
+    stems = {image.stem for image in images}
+    texts = [path for path in with_suffix(files, ".txt") if path.stem not in stems]
+    lists: dict[str, Path] = {}
+    for names in (SPLIT_WORDS, {"trainval": "train"}):
+        for path in sorted(texts, key=lambda path: path.parent.name != "Main"):
+            if (split := names.get(path.stem.lower())) and path.parent.name not in ("Segmentation", "Layout"):
+                lists.setdefault(split, path)
+    return lists
+
+
+def arrange(pairs: dict[Path, Path | None], files: list[Path], root: Path, problems: list[Problem]) -> Layout:
+    """By list files where there are any, else by folder names; what neither places is training data."""
+    labelled_folders = {image.parent for image, label in pairs.items() if label}
+
+    def belongs(image: Path) -> bool:  # a preview beside the README does not
+        folders = {part.lower() for part in image.parent.parts[len(root.parts) :]}
+        return image.parent in labelled_folders or bool(folders & (ROLE_WORDS | SPLIT_WORDS.keys()))
+
+    index = ImageIndex(pairs, root)
+    lists = split_lists(files, list(pairs))
+    layout = {split: listed_images(listing, index, split, problems) for split, listing in lists.items()}
+    placed = {image for images in layout.values() for image in images}
+    by_folder = defaultdict(list)
+    for image in (image for image in pairs if image not in placed):
+        split = split_of(image.parent, root) or "train"
+        if not belongs(image):
+            problems.append(Problem("image left out", str(image), "nothing in its folder has labels."))
+        elif layout.get(split):
+            problems.append(Problem("image left out", str(image), f"it is not listed in {lists[split]}."))
+        else:
+            by_folder[split].append(image)
+    return layout | by_folder

@@ -1,0 +1,77 @@
+"""The training images as flat arrays, with a cache of decoded pixels that the loader's workers share."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from common.data.images import fitted_size, read_image, resize
+from common.data.records import Record
+from common.data.tiles import boxes_in, tile_windows
+from common.experiment import Experiment
+
+
+class ImageSource:
+    """One item for each image, or each tile of it.
+
+    Arrays instead of Python objects keep forked workers from slowly copying the labels by touching reference counts.
+    """
+
+    def __init__(self, records: Sequence[Record], experiment: Experiment, cache_bytes: int = 0) -> None:
+        paths, windows, rows = [], [], []
+        for record in records:
+            for window in tile_windows(record.size, experiment.tile, experiment.tile_overlap):
+                boxes, kept = boxes_in(window, record.boxes)
+                shares = boxes / ([window[2] - window[0], window[3] - window[1]] * 2)
+                rows.append(np.column_stack([shares, record.labels])[kept & ~record.crowd])
+                paths.append(str(record.path))
+                windows.append(window)
+        self.paths, self.windows = np.array(paths), np.array(windows)
+        self.rows = np.concatenate(rows)  # (boxes, 5): xyxy as shares of the item, and the class
+        self.row_starts = np.cumsum([0, *map(len, rows)])
+
+        sizes = (self.windows[:, 2:] - self.windows[:, :2])[:, ::-1]
+        self.fitted = np.array([fitted_size(size, experiment.size, experiment.stretch) for size in sizes])
+        self.stored = np.minimum(sizes, self.fitted)  # small images are enlarged only once, in the augmentation
+        self.byte_starts = np.cumsum([0, *(3 * self.stored.prod(1))])
+        cached = int(np.searchsorted(self.byte_starts, cache_bytes, side="right")) - 1
+        self.cache = torch.empty(self.byte_starts[cached], dtype=torch.uint8)
+        self.filled = torch.zeros(cached, dtype=torch.bool)
+
+    def share_with_workers(self) -> None:
+        self.cache.share_memory_()
+        self.filled.share_memory_()
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def labels(self, index: int) -> np.ndarray:
+        return self.rows[self.row_starts[index] : self.row_starts[index + 1]]
+
+    def pixels(self, index: int) -> np.ndarray:
+        """(H, W, 3), at most the fitted size. It may be the cache itself: do not write to it."""
+        filled = self.filled.numpy()
+        if index >= len(filled):
+            return self._decode(index)
+        slot = self.cache.numpy()[self.byte_starts[index] : self.byte_starts[index + 1]].reshape(*self.stored[index], 3)
+        if not filled[index]:  # two workers may race here, but they write the same bytes
+            slot[:] = self._decode(index)
+            filled[index] = True
+        return slot
+
+    def _decode(self, index: int) -> np.ndarray:
+        x0, y0, x1, y1 = self.windows[index]
+        return resize(read_image(Path(self.paths[index]))[y0:y1, x0:x1], tuple(self.stored[index].tolist()))
+
+
+def cache_budget(experiment: Experiment, workers: int, local_ranks: int) -> int:
+    """`cache_gb` in bytes, held to a third of the memory, and to half of the shared memory, which Docker keeps small."""
+    limits = [experiment.cache_gb * 2**30]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3 / local_ranks)
+    if workers and Path("/dev/shm").is_dir():
+        limits.append(shutil.disk_usage("/dev/shm").free / 2 / local_ranks)
+    return int(min(limits))

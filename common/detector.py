@@ -1,0 +1,40 @@
+"""The contract between a detector and the shared code.
+
+model(images, *model.prompts(targets)) -> outputs      a named tuple of tensors, particular to the detector
+criterion(outputs, targets)            -> named losses, already weighted; the loop adds them up
+model.decode(outputs)                  -> candidate boxes and their class scores
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Targets(NamedTuple):
+    """A batch's labels, padded to its largest box count M (at least 1)."""
+
+    boxes: Tensor  # (B, M, 4) pixel xyxy
+    labels: Tensor  # (B, M)
+    valid: Tensor  # (B, M), false for padding; an image's real boxes come first
+
+
+Criterion = Callable[[Any, Targets], dict[str, Tensor]]
+
+
+class Detector(nn.Module):
+    """Takes RGB images (B, 3, H, W) in [0, 1], with sides that are multiples of 32."""
+
+    nms_iou: float | None = None  # None for detectors that learn not to repeat themselves
+
+    def prompts(self, targets: Targets, size: tuple[int, int]) -> tuple[Tensor, ...]:
+        """Further inputs in training that are made from the labels. Steady shapes keep compiled graphs reusable."""
+        return ()
+
+    def decode(self, outputs: Any) -> tuple[Tensor, Tensor]:
+        """Boxes (B, N, 4) as pixel xyxy, and scores (B, N, K) in [0, 1]; both fp32."""
+        raise NotImplementedError
+
+    def class_layers(self) -> list[nn.Module]:
+        """The layers whose parameters have a row for each class, so that weights can be matched by class name."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Training: the loop, its optimisers, devices, ranks and checkpoints."""

@@ -1,0 +1,45 @@
+"""Reading the tensors out of a pickled model without having, or running, any of the code that it names."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class ForeignModel:
+    path: Path
+    tensors: dict[str, Tensor]
+    classes: list[str]
+    image_size: int
+
+
+class Inert:
+    """Stands in for whatever a pickle names. It keeps the attributes that it is given and does nothing."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+
+def read_foreign(path: Path, named: list[str]) -> ForeignModel:
+    """`named` lists the classes and functions in the file that PyTorch's restricted loader does not know."""
+    stand_ins: list[Any] = [(type("Inert", (Inert,), {}), name) for name in named]
+    with torch.serialization.safe_globals(stand_ins):
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+    model = stored.get("ema") or stored["model"]
+    size = (stored.get("train_args") or {}).get("imgsz", 640)
+    size = max(size) if isinstance(size, list | tuple) else size
+    classes = [str(model.names[index]) for index in range(len(model.names))]
+    return ForeignModel(path, dict(_tensors(model, "")), classes, -(-size // 32) * 32)
+
+
+def _tensors(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in {**module._parameters, **module._buffers}.items():
+        if tensor is not None:
+            yield prefix + name, tensor.detach().float() if tensor.is_floating_point() else tensor
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _tensors(child, f"{prefix}{name}.")

@@ -1,0 +1,121 @@
+"""A training step: gradients, their exchange between ranks, clipping, the update and the moving average.
+
+Nothing here reads a value back from the device, so the host runs ahead of it. Even skipping a non-finite step is
+decided on the device. Gradients lie in one buffer and cross the ranks in one all-reduce an update, which needs no
+hooks, cannot hang on an unused parameter and works under CUDA graphs.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.data.loader import Batch
+from common.detector import Detector, Targets
+from common.engine.flat import flatten, flatten_model
+from common.engine.graphs import Accelerated
+from common.engine.optim import Schedule, build_optimizers
+from common.engine.runtime import Runtime, mean_over_ranks
+
+COMPILE_REPAID_AFTER = 30_000  # steps on a GPU
+SCALE_GROWTH = 2 ** (1 / 2000)  # fp16's loss scale doubles over 2000 good steps, and halves on an overflow
+
+
+class Learner:
+    def __init__(self, model: Detector, schedule: Schedule, runtime: Runtime) -> None:
+        self.schedule, self.runtime, self.experiment = schedule, runtime, schedule.experiment
+        self.model = model.to(runtime.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.average = copy.deepcopy(self.model).eval().requires_grad_(False)
+        self.weights, self.statistics = flatten_model(self.model)
+        self.average_weights, self.average_statistics = flatten_model(self.average)
+        self.good_statistics = self.statistics.clone()
+
+        self.parameters = list(self.model.parameters())
+        self.slots = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self.gradient = flatten(self.slots)
+        for parameter, slot in zip(self.parameters, self.slots):
+            parameter.grad = slot
+        self.optimizers = build_optimizers(self.model, self.experiment)
+        self.criterion = self.experiment.build_criterion()
+
+        long_run = runtime.on_gpu and self.experiment.epochs * schedule.steps_per_epoch >= COMPILE_REPAID_AFTER
+        compiled = long_run if self.experiment.compile is None else self.experiment.compile
+        self.forward = Accelerated(self.model, compiled, graphs=runtime.on_gpu and self.experiment.cuda_graphs)
+        self.loss_scale = torch.tensor(256.0 if runtime.precision == "fp16" else 1.0, device=runtime.device)
+        self.skipped = torch.zeros((), device=runtime.device)
+        self.skipped_in_a_row = torch.zeros((), device=runtime.device)
+        self.pending_batches = self.updates = 0
+
+    def step(self, batch: Batch, step: int) -> dict[str, Tensor]:
+        """Learn from one batch. An epoch always ends on an update, so a checkpoint holds no half-made gradient."""
+        losses = self.accumulate(batch)
+        ends_epoch = (step + 1) % self.schedule.steps_per_epoch == 0
+        if ends_epoch or self.pending_batches >= self.schedule.batches_per_update(step):
+            self.update(step)
+        return losses
+
+    def accumulate(self, batch: Batch) -> dict[str, Tensor]:
+        images = self.runtime.to_input(batch.images)
+        targets = Targets(*(tensor.to(self.runtime.device, non_blocking=True) for tensor in batch.targets))
+        prompts = self.model.prompts(targets, self.experiment.size)
+        with self.runtime.autocast():
+            outputs = self.forward(images, *prompts)
+        losses = self.criterion(outputs, targets)
+        total = torch.stack(list(losses.values())).sum()
+        gradients = torch.autograd.grad(total * self.loss_scale, self.parameters, materialize_grads=True)
+        torch._foreach_add_(self.slots, gradients)
+        self.gradient[:1] += 0 * total.detach()  # a non-finite loss must spoil the step even if no gradient shows it
+        self.pending_batches += 1
+        return {name: loss.detach() for name, loss in losses.items()}
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        settings = self.experiment
+        mean_over_ranks(self.gradient)
+        mean_over_ranks(self.statistics)
+        summed = settings.loss_reduction == "sum"
+        weight = (
+            settings.batch_size * self.runtime.world_size if summed else 1 / self.pending_batches
+        ) / self.loss_scale
+        norm = self.gradient.square().sum().sqrt() * weight
+        finite = (norm + self.statistics.sum()).isfinite()  # the same on every rank
+        self.gradient.mul_(weight * (settings.clip_norm / (norm + 1e-6)).clamp(max=1)).nan_to_num_(0, 0, 0)
+        self.good_statistics.copy_(self.statistics.copy_(self.statistics.where(finite, self.good_statistics)))
+
+        skip = (~finite).float()
+        with self.runtime.autocast():
+            for optimizer in self.optimizers:
+                self.schedule.apply(optimizer, step)
+                optimizer.found_inf = skip  # type: ignore[attr-defined]
+                optimizer.step()
+        self.gradient.zero_()
+        self.skipped += skip
+        self.skipped_in_a_row.add_(1).mul_(skip)
+        if self.runtime.precision == "fp16":
+            self.loss_scale.mul_(torch.where(finite, SCALE_GROWTH, 0.5))
+
+        self.pending_batches, self.updates = 0, self.updates + 1
+        share = 1 - self.schedule.ema_decay(self.updates)
+        self.average_weights.lerp_(self.weights, share)
+        self.average_statistics.lerp_(self.statistics, share)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the moving average, which a checkpoint holds as its weights."""
+        return {
+            "model": self.model.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "updates": self.updates,
+            "counters": torch.stack([self.loss_scale, self.skipped, self.skipped_in_a_row]),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], average: dict[str, Tensor]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.average.load_state_dict(average)
+        self.good_statistics.copy_(self.statistics)
+        for optimizer, stored in zip(self.optimizers, state["optimizers"]):
+            optimizer.load_state_dict(stored)
+        self.updates = state["updates"]
+        loss_scale, self.skipped, self.skipped_in_a_row = state["counters"].to(self.runtime.device)
+        if self.runtime.precision == "fp16":
+            self.loss_scale = loss_scale

@@ -1,0 +1,67 @@
+"""A detector made ready for inference, and the choice of detections among its candidates."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from common.detector import Detector
+from common.engine.graphs import Accelerated
+from common.engine.runtime import Runtime
+from common.layers import fold
+
+MIN_SCORE = 0.001
+MAX_CANDIDATES = 4000  # that reach NMS: a limit by count, never by the clock
+MAX_DETECTIONS = 300
+
+Network = Callable[[Tensor], tuple[Tensor, Tensor]]  # uint8 (B, H, W, 3) -> boxes (B, N, 4), scores (B, N, K)
+
+
+class Decoded(nn.Module):
+    """The folded model and its decoding: images in [0, 1] -> boxes and scores. This is also what is exported."""
+
+    def __init__(self, model: Detector) -> None:
+        super().__init__()
+        self.model = fold(model)
+        self.eval()
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.model.decode(self.model(images))
+
+
+def deploy(model: Detector, runtime: Runtime, compiled: bool = False, graphs: bool = False) -> Network:
+    decoded = Decoded(model).to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for module in decoded.modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+            module.to(runtime.dtype)  # once, instead of by autocast on every call
+    forward = Accelerated(decoded, compiled, graphs and runtime.on_gpu)
+
+    def network(images: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.inference_mode(), runtime.autocast():
+            return forward(runtime.to_input(images))
+
+    return network
+
+
+def select(boxes: Tensor, scores: Tensor, nms_iou: float | None, min_score: float = MIN_SCORE) -> list[Tensor]:
+    """For each image, rows of (x0, y0, x1, y1, score, class) on the host, best first. A box may have several classes."""
+    classes = scores.shape[-1]
+    rows = []
+    for image_boxes, image_scores in zip(boxes.cpu(), scores.flatten(1).cpu()):
+        places = (image_scores >= min_score).nonzero()[:, 0]
+        # Half precision makes many scores equal; a stable sort settles them the same way at any threshold.
+        places = places[image_scores[places].argsort(descending=True, stable=True)[:MAX_CANDIDATES]]
+        table = torch.column_stack([image_boxes[places // classes], image_scores[places], places % classes])
+        rows.append((table if nms_iou is None else table[_survivors(table, nms_iou)])[:MAX_DETECTIONS])
+    return rows
+
+
+def _survivors(table: Tensor, nms_iou: float) -> Tensor:
+    """NMS within each class, on rows that are already in order."""
+    from torchvision.ops import nms
+
+    kept, order = torch.zeros(len(table), dtype=torch.bool), -torch.arange(len(table), dtype=table.dtype)
+    for label in table[:, 5].unique():
+        own = (table[:, 5] == label).nonzero()[:, 0]
+        kept[own[nms(table[own, :4], order[own], nms_iou)]] = True
+    return kept

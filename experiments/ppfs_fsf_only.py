@@ -1,0 +1,5 @@
+"""PPFS-YOLO, Table 8: FSF alone."""
+
+from ppfs.experiment import PPFSExperiment
+
+experiment = PPFSExperiment(fim=False)

@@ -1,0 +1,65 @@
+"""The anchor-free head: for every cell, class logits and a distribution over the distance to each side of its box."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from common.layers import Unit, cell_centres, constant, depthwise_unit, to_tokens
+
+STRIDES = (8, 16, 32)
+BINS = 16  # a side lies 0 to 15 cells from the centre
+
+
+class Cells(NamedTuple):
+    """Predictions for the A cells of all levels."""
+
+    side_logits: Tensor  # (B, A, 4, BINS): left, top, right, bottom
+    class_logits: Tensor  # (B, A, K)
+    centres: Tensor  # (A, 2) pixel (x, y)
+    strides: Tensor  # (A, 1)
+
+    def boxes(self, side_probabilities: Tensor) -> Tensor:
+        """(B, A, 4) pixel xyxy. A side's distance is the mean of its distribution."""
+        bins = torch.arange(BINS, device=self.centres.device, dtype=torch.float32)
+        before, after = ((side_probabilities * bins).sum(-1) * self.strides).chunk(2, -1)
+        return torch.cat([self.centres - before, self.centres + after], -1)
+
+
+class Head(nn.Module):
+    def __init__(self, widths: Sequence[int], num_classes: int, separable: bool = True) -> None:
+        super().__init__()
+        box_width, class_width = max(4 * BINS, widths[0] // 4), max(widths[0], min(num_classes, 100))
+
+        def class_stage(inputs: int) -> nn.Module:
+            if separable:
+                return nn.Sequential(depthwise_unit(inputs, 3), Unit(inputs, class_width))
+            return Unit(inputs, class_width, 3)
+
+        def output(inputs: int, outputs: int, bias: float) -> nn.Conv2d:
+            conv = nn.Conv2d(inputs, outputs, 1)
+            conv.bias = nn.Parameter(torch.full((outputs,), bias))
+            return conv
+
+        self.box_branches, self.class_branches = nn.ModuleList(), nn.ModuleList()
+        for width, stride in zip(widths, STRIDES):
+            sides = output(box_width, 4 * BINS, 2.0)
+            classes = output(class_width, num_classes, math.log(5 / num_classes / (640 / stride) ** 2))
+            self.box_branches.append(nn.Sequential(Unit(width, box_width, 3), Unit(box_width, box_width, 3), sides))
+            self.class_branches.append(nn.Sequential(class_stage(width), class_stage(class_width), classes))
+
+    def forward(self, levels: Sequence[Tensor]) -> Cells:
+        sides = torch.cat([to_tokens(branch(x)) for branch, x in zip(self.box_branches, levels)], 1)
+        classes = torch.cat([to_tokens(branch(x)) for branch, x in zip(self.class_branches, levels)], 1)
+        height, width = (side * STRIDES[0] for side in levels[0].shape[-2:])
+        return Cells(sides.unflatten(-1, (4, BINS)), classes, *grid(height, width, sides.device))
+
+
+@constant
+def grid(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The centres and strides of the cells of an image."""
+    levels = [cell_centres(height // stride, width // stride, device) * stride for stride in STRIDES]
+    strides = [torch.full_like(centres[:, :1], stride) for centres, stride in zip(levels, STRIDES)]
+    return torch.cat(levels), torch.cat(strides)

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -48,7 +48,9 @@ def norm_as_affine(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
 class FoldedUnit(nn.Module):
     """A convolution with a bias, then an activation: what units and re-parameterised blocks become."""
 
-    def __init__(self, like: nn.Conv2d, kernel: Tensor, bias: Tensor, activation: nn.Module) -> None:
+    def __init__(
+        self, like: nn.Conv2d | nn.ConvTranspose2d, kernel: Tensor, bias: Tensor, activation: nn.Module
+    ) -> None:
         super().__init__()
         self.conv, self.activation = like, activation
         self.conv.weight, self.conv.bias = nn.Parameter(kernel), nn.Parameter(bias)
@@ -117,6 +119,24 @@ class ParallelUnits(Foldable):
     def folded(self) -> nn.Module:
         (large, large_bias), (small, small_bias) = self.large.kernel_and_bias(), self.small.kernel_and_bias()
         return FoldedUnit(self.large.conv, large + centred(small, large.shape[-1]), large_bias + small_bias, nn.SiLU())
+
+
+class Aggregate(nn.Module):
+    """Chain blocks of width `hidden` and merge all that they produced; `split` adds a part that skips them."""
+
+    def __init__(self, inputs: int, outputs: int, hidden: int, blocks: Sequence[nn.Module], split: bool) -> None:
+        super().__init__()
+        self.hidden = hidden
+        self.enter = Unit(inputs, (1 + split) * hidden)
+        self.blocks = nn.ModuleList(blocks)
+        self.merge = Unit((1 + split + len(blocks)) * hidden, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = [self.enter(x)]
+        latest = parts[0][:, -self.hidden :].contiguous(memory_format=torch.channels_last)
+        for block in self.blocks:
+            parts.append(latest := block(latest))
+        return self.merge(torch.cat(parts, 1))
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:

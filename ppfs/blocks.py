@@ -1,11 +1,9 @@
 """YOLOv12's building blocks. All map (B, C, H, W) to (B, C′, H, W)."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
-from common.layers import Unit, attend, depthwise_unit, linear_unit, to_map, to_tokens
+from common.layers import Aggregate, Unit, attend, depthwise_unit, linear_unit, to_map, to_tokens
 
 
 class Bottleneck(nn.Module):
@@ -31,24 +29,6 @@ class C3k(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.merge(torch.cat([self.blocks(self.enter(x)), self.bypass(x)], 1))
-
-
-class Aggregate(nn.Module):
-    """Chain blocks of width `hidden` and merge all that they produced; `split` adds a part that skips them."""
-
-    def __init__(self, inputs: int, outputs: int, hidden: int, blocks: Sequence[nn.Module], split: bool) -> None:
-        super().__init__()
-        self.hidden = hidden
-        self.enter = Unit(inputs, (1 + split) * hidden)
-        self.blocks = nn.ModuleList(blocks)
-        self.merge = Unit((1 + split + len(blocks)) * hidden, outputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        parts = [self.enter(x)]
-        latest = parts[0][:, -self.hidden :].contiguous(memory_format=torch.channels_last)
-        for block in self.blocks:
-            parts.append(latest := block(latest))
-        return self.merge(torch.cat(parts, 1))
 
 
 def c3k2(inputs: int, outputs: int, expansion: float, deep: bool = False) -> Aggregate:

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from common.engine.checkpoint import Checkpoint
 from common.engine.foreign import ForeignModel
 from common.errors import UserError
-from common.layers import Unit
-from ppfs.blocks import Aggregate, AreaAttention, AttentionBlock, Bottleneck, C3k
+from common.layers import Aggregate, Unit
+from ppfs.blocks import AreaAttention, AttentionBlock, Bottleneck, C3k
 from ppfs.experiment import STEM_WIDTHS, PPFSExperiment
 from ppfs.head import Head
 from ppfs.model import YOLO

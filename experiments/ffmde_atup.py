@@ -1,0 +1,5 @@
+"""FF-MDE, Table 2, row 7: AtUP."""
+
+from ffmde.experiment import DETRExperiment
+
+experiment = DETRExperiment(atup=True)

@@ -1,0 +1,70 @@
+"""LOHCS, the node of the MFFN neck: weighted fusion, multi-scale depthwise convolution (MSDC) and shift (Eqs. 6-10)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from common.layers import Aggregate, Unit, depthwise_unit, linear_unit
+
+WIDTH = 192
+KERNELS = {3: (1, 3, 5), 4: (3, 5, 7), 5: (5, 7, 9)}  # by level: our reading of the paper's "kernel selection"
+SHIFTS = ((1, 1), (-1, 1), (1, 2), (-1, 2))  # (steps, axis of (B, H, W, C)): down, up, right, left
+
+
+def shift(x: Tensor, parts: int = 1) -> Tensor:
+    """Eqs. 6-10: roll the four quarters of the channels by one pixel in four directions, within each of `parts`."""
+    quarters = x.permute(0, 2, 3, 1).unflatten(-1, (parts, 4, -1)).unbind(-2)
+    rolled = [quarter.roll(steps, axis) for quarter, (steps, axis) in zip(quarters, SHIFTS)]
+    return torch.cat(rolled, -1).flatten(-2).permute(0, 3, 1, 2)
+
+
+class MSDC(nn.Module):
+    """(B, C, H, W) -> the same: widen, give each third its own kernel size, shift, narrow again.
+
+    The paper shuffles the thirds together before the shift. Shifting within each third moves the same channels the
+    same way, and their order means nothing to the learned 1×1 that follows, so the shuffle's copy is saved.
+    """
+
+    def __init__(self, channels: int, kernels: Sequence[int]) -> None:
+        super().__init__()
+        self.widen = Unit(channels, 2 * channels)
+        self.scales = nn.ModuleList(depthwise_unit(2 * channels // len(kernels), kernel) for kernel in kernels)
+        self.narrow = linear_unit(2 * channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.widen(x).chunk(len(self.scales), 1)
+        scaled = torch.cat([unit(part) for unit, part in zip(self.scales, parts)], 1)
+        return x + self.narrow(shift(scaled, len(self.scales)))
+
+
+class LOHCS(nn.Module):
+    """Several maps (B, 192, H, W) -> one. They are fused by BiFPN's normalised weights."""
+
+    def __init__(self, level: int, inputs: int) -> None:
+        super().__init__()
+        self.fusion = nn.Parameter(torch.ones(inputs))
+        blocks = [MSDC(WIDTH // 2, KERNELS[level]) for _ in range(3)]
+        self.body = Aggregate(WIDTH, WIDTH, WIDTH // 2, blocks, split=True)
+
+    def forward(self, *maps: Tensor) -> Tensor:
+        weights = self.fusion.relu()
+        first, *others = weights / (weights.sum() + 1e-4)
+        fused = first * maps[0]
+        for weight, x in zip(others, maps[1:]):
+            fused = fused + weight * x
+        return self.body(fused)
+
+
+class ShiftUp(nn.Sequential):
+    """The neck's own ×2 up-sampler, which AtUP replaces."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(
+            nn.Upsample(scale_factor=2), depthwise_unit(channels, 3), Shift(), nn.Conv2d(channels, channels, 1)
+        )
+
+
+class Shift(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return shift(x)

@@ -1,0 +1,39 @@
+"""The transformer parts that the encoder and the decoder share. Tokens are (B, N, 256)."""
+
+import itertools
+import math
+
+from torch import Tensor, nn
+
+from common.layers import attend
+
+WIDTH, HEADS, HIDDEN = 256, 8, 1024
+
+
+def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*layers[:-1])
+
+
+def xavier(layer: nn.Module) -> None:
+    for module in layer.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            nn.init.xavier_uniform_(module.weight)
+
+
+class SelfAttention(nn.Module):
+    """Multi-head attention in which the positions are added to the queries and keys, but not to the values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.query_key, self.value = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.output = nn.Linear(WIDTH, WIDTH)
+        for layer in (self.query_key, self.value):  # as PyTorch starts its one matrix for all three
+            nn.init.uniform_(layer.weight, -math.sqrt(1.5 / WIDTH), math.sqrt(1.5 / WIDTH))
+        for layer in (self.query_key, self.value, self.output):
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, tokens: Tensor, positions: Tensor, bias: Tensor | None = None) -> Tensor:
+        projected = *self.query_key(tokens + positions).chunk(2, -1), self.value(tokens)
+        query, key, value = (x.unflatten(-1, (HEADS, -1)).transpose(1, 2) for x in projected)
+        return self.output(attend(query, key, value, bias).transpose(1, 2).flatten(2))

@@ -35,6 +35,10 @@ class Detector(nn.Module):
         """Boxes (B, N, 4) as pixel xyxy, and scores (B, N, K) in [0, 1]; both fp32."""
         raise NotImplementedError
 
+    def head_module(self) -> nn.Module:
+        """The module whose first argument is the feature pyramid, where Grad-CAM listens."""
+        raise NotImplementedError
+
     def class_layers(self) -> list[nn.Module]:
         """The layers whose parameters have a row for each class, so that weights can be matched by class name."""
         raise NotImplementedError

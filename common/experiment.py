@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from common.errors import UserError
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from torch import Tensor
+
     from common.data.records import Record
     from common.detector import Criterion, Detector
     from common.engine.checkpoint import Checkpoint
@@ -65,6 +68,7 @@ class Experiment:
     clip_norm: float = 10.0
     ema_decay: float = 0.9999
     ema_ramp: float = 2000.0  # the decay at step t is ema_decay * (1 - exp(-t / ema_ramp))
+    ema_horizon: float = 0.0  # if set, the average spans this share of the steps so far, whatever the run's length
     seed: int = 42
 
     # Runtime
@@ -76,6 +80,7 @@ class Experiment:
     cuda_graphs: bool = True
 
     demo: ClassVar[dict[str, Any]] = {}  # the settings that cut a run down to a few minutes on two cores
+    modules: ClassVar[tuple[str, ...]] = ()  # the classes whose cost the benchmark lists
 
     def build_model(self, num_classes: int) -> Detector:
         raise NotImplementedError
@@ -88,6 +93,14 @@ class Experiment:
 
     def lr_factor(self, parameter_name: str) -> float:
         return 1.0
+
+    def loss_factor(self, loss_name: str, progress: float) -> float:
+        """For losses whose weight changes as `progress` goes from 0 to 1."""
+        return 1.0
+
+    def figures(self, model: Detector, images: Tensor, other: Detector | None) -> dict[str, Figure]:
+        """The paper's own figures of a trained model, by name; `other` is a model to set beside it."""
+        return {}
 
     @classmethod
     def adopt(cls, foreign: ForeignModel) -> Checkpoint | None:

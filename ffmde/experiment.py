@@ -9,6 +9,9 @@ from common.errors import UserError
 from common.experiment import Experiment
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from torch import Tensor
+
     from common.data.records import Record
     from common.detector import Criterion, Detector
 
@@ -40,6 +43,7 @@ class DETRExperiment(Experiment):
     warmup_bias_lr: float = 0.0
     clip_norm: float = 0.1
 
+    modules: ClassVar[tuple[str, ...]] = ("LOHCS", "AtUP", "AIFI", "DeformableAttention")
     demo: ClassVar[dict[str, Any]] = {
         "image_size": 96,
         "epochs": 7,
@@ -66,6 +70,11 @@ class DETRExperiment(Experiment):
         top = top_path(backbone.widths[-1], self.attention)
         neck = (MFFN if self.lohcs else PAN)(backbone.widths, self.atup)
         return DETR(backbone, cem, top, neck, Decoder(neck.width, num_classes, self.queries), self.denoising)
+
+    def figures(self, model: Detector, images: Tensor, other: Detector | None) -> dict[str, Figure]:
+        from ffmde.explain import figures
+
+        return figures(model, images, other)
 
     def build_criterion(self) -> Criterion:
         from ffmde.loss import DETRLoss

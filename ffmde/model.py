@@ -72,6 +72,9 @@ class DETR(Detector):
     def decode(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         return to_corners(outputs.boxes[-1]) * outputs.extent, outputs.logits[-1].float().sigmoid()
 
+    def head_module(self) -> nn.Module:
+        return self.decoder
+
     def class_layers(self) -> list[nn.Module]:
         return [*self.decoder.class_heads, self.decoder.label_embedding]
 

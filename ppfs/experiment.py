@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from common.experiment import Experiment
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from torch import Tensor
+
     from common.detector import Criterion, Detector
     from common.engine.checkpoint import Checkpoint
     from common.engine.foreign import ForeignModel
@@ -26,6 +29,7 @@ class PPFSExperiment(Experiment):
     gamma: float = 0.1  # where FIM's residual scale starts
     lr_boost: float = 5.0  # FSF and FIM learn this much faster
 
+    modules: ClassVar[tuple[str, ...]] = ("FSF", "FIM", "AreaAttention")
     demo: ClassVar[dict[str, Any]] = {
         "scale": "n",
         "image_size": 128,
@@ -45,6 +49,11 @@ class PPFSExperiment(Experiment):
             )
 
         return yolo12(STEM_WIDTHS[self.scale], num_classes, pair)
+
+    def figures(self, model: Detector, images: Tensor, other: Detector | None) -> dict[str, Figure]:
+        from ppfs.explain import figures
+
+        return figures(model, images)
 
     def build_criterion(self) -> Criterion:
         from ppfs.loss import PPFSLoss

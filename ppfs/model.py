@@ -71,6 +71,9 @@ class YOLO(Detector):
         cells = outputs.cells
         return cells.boxes(cells.side_logits.float().softmax(-1)), cells.class_logits.float().sigmoid()
 
+    def head_module(self) -> nn.Module:
+        return self.head
+
     def class_layers(self) -> list[nn.Module]:
         heads = [module for module in self.children() if isinstance(module, Head)]
         return [branch.get_submodule("2") for head in heads for branch in head.class_branches]

@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from common.cli.shared import add_settings, add_weights, own_experiment, percent, require_path, table
+from common.cli.shared import add_settings, add_weights, own_experiment, require_path
 from common.errors import UserError
+from common.evaluation.summary import class_rows, summary_lines
 from common.experiment import Experiment
 from common.files import write_json
 from common.settings import override
+from common.text import table
 
 if TYPE_CHECKING:
     from common.data.records import Dataset
@@ -25,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="PATH", help="the data set (default: the one that the model trained on)")
     parser.add_argument("--split", default="val", choices=("train", "val", "test"))
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the scores")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="write the HTML report")
     parser.add_argument("--save-detections", type=Path, metavar="FILE", help="write a COCO results file")
     parser.add_argument("--save-labels", type=Path, metavar="FILE", help="write the split as a COCO labels file")
     parser.add_argument(
@@ -65,11 +68,15 @@ def main(arguments: argparse.Namespace) -> None:
         thresholds = [DEFAULT_THRESHOLD] * len(dataset.classes)
     else:
         return
-    report = {"split": arguments.split, "cut": arguments.split in dataset.cut}
-    report |= full_report(records, detections, dataset.classes, twins.leaked(dataset, arguments.split), thresholds)
-    print(_as_text(report))
+    report = full_report(dataset, arguments.split, detections, twins.leaked(dataset, arguments.split), thresholds)
+    print(*summary_lines(report), "", table(class_rows(report)), sep="\n")
     if arguments.json:
         write_json(arguments.json, report)
+    if arguments.report:
+        from common.evaluation.report import write_report
+
+        title = str(arguments.weights or arguments.detections)
+        write_report(arguments.report, title, report, records, detections)
     if arguments.save_detections:
         write_results(arguments.save_detections, dataset, records, detections)
 
@@ -105,35 +112,3 @@ def _calibrate(predictor: Predictor, checkpoint: Checkpoint, dataset: Dataset, o
     if out:
         dataclasses.replace(checkpoint, experiment=predictor.experiment, thresholds=predictor.thresholds).save(out)
         print(f"Saved {out} with the thresholds below.")
-
-
-def _as_text(report: dict[str, Any]) -> str:
-    def scores(names: str) -> str:
-        return " / ".join(percent(report[name]) for name in names.split())
-
-    rows = [("class", "labels", "AP50", "AP50:95", "threshold", "precision", "recall")]
-    for name, own in report["classes"].items():
-        ap50, ap, precision, recall = (percent(own[key]) for key in ("ap50", "ap", "precision", "recall"))
-        rows.append((name, own["labels"], ap50, ap, f"{own['threshold']:.3f}", precision, recall))
-    lines = [
-        f"{report['split']}: {report['images']} images{' (cut from the training images)' if report['cut'] else ''}",
-        f"mAP50 {scores('map50')}   mAP50:95 {scores('map')}   mAP75 {scores('map75')}   "
-        f"precision / recall at the best mean F1: {scores('precision recall')}",
-    ]
-    if report["leaked"]:
-        lines.append(
-            f"Leak: {report['leaked']} of these images have a near-duplicate in an earlier split. On the "
-            f"{report['images'] - report['leaked']} unseen: mAP50 {scores('unseen_map50')}   mAP50:95 {scores('unseen_map')}"
-        )
-    parts = report["inspection"]
-    good = f"{percent(parts['falsely_rejected'])}% of {parts['good_parts']} good parts are falsely rejected"
-    return "\n".join(
-        [
-            *lines,
-            f"small / medium / large: mAP {scores('map_small map_medium map_large')}   mAR {scores('mar_small mar_medium mar_large')}",
-            f"mAR with 1 / 10 / 100 detections: {scores('mar1 mar10 mar100')}\n",
-            table(rows),
-            f"\nAt these thresholds {percent(parts['caught'])}% of {parts['defective_parts']} defective parts are caught; "
-            f"{good if parts['good_parts'] else 'there are no good parts to measure false rejections on'}.",
-        ]
-    )

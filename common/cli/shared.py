@@ -1,10 +1,9 @@
 """Arguments and printing that several commands have in common."""
 
 import argparse
-import unicodedata
-from collections.abc import Sequence
+import os
+import re
 from pathlib import Path
-from typing import Any
 
 from common.errors import UserError
 from common.experiment import Experiment
@@ -49,20 +48,9 @@ def require_path(path: str | Path, what: str) -> Path:
     return found
 
 
-def percent(value: float | None) -> str:
-    return "-" if value is None else f"{100 * value:.1f}"
-
-
-def table(rows: Sequence[Sequence[Any]]) -> str:
-    """Aligned text: the first column to the left, the others to the right."""
-
-    def width(text: str) -> int:
-        return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in text)
-
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(width, column)) for column in zip(*cells)]
-    lines = []
-    for row in cells:
-        first, *rest = (" " * (full - width(cell)) for cell, full in zip(row, widths))
-        lines.append("  ".join([row[0] + first, *(gap + cell for gap, cell in zip(rest, row[1:]))]).rstrip())
-    return "\n".join(lines)
+def split_settings(words: list[str]) -> tuple[list[str], list[str]]:
+    """Sources and key=value settings. A path that exists is a source, whatever it looks like."""
+    settings = [word for word in words if re.fullmatch(r"\w+=[^/\\*]*", word) and not os.path.exists(word)]
+    if len(settings) == len(words):
+        raise UserError("Name at least one image, folder, glob or video.")
+    return [word for word in words if word not in settings], settings

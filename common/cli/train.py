@@ -7,6 +7,7 @@ from pathlib import Path
 from common.cli.shared import add_settings, list_settings_in_help, require_path
 from common.engine.run_folder import Plan, RunFolder, resumed_plan
 from common.errors import UserError
+from common.files import refuse_if_taken
 from common.settings import load_experiment, parse_overrides
 
 WHEN_STOPPED = " The same command with --resume goes on from the last finished epoch."
@@ -53,10 +54,7 @@ def _plan(arguments: argparse.Namespace) -> tuple[Plan, Path, RunFolder | None]:
         if type(plan.experiment).__name__ != type(experiment).__name__:
             raise UserError(f"{run.path} is a run of {plan.name}, another detector than {arguments.exp}.")
         return resumed_plan(plan, changes), wanted, run
-    if arguments.out and wanted.exists() and (wanted.is_file() or RunFolder(wanted).holds_files()):
-        raise UserError(
-            f"{wanted} is in use, and is never overwritten. Add --resume to go on, or choose another --out."
-        )
+    refuse_if_taken(arguments.out, "Add --resume to go on with it, or choose another --out.")
     weights = str(require_path(arguments.weights, "checkpoint")) if arguments.weights else ""
     experiment = dataclasses.replace(experiment, **(experiment.demo if demo else {}) | changes)
     return Plan(experiment, name, demo, weights), wanted, None

@@ -49,20 +49,20 @@ class Learner:
 
     def step(self, batch: Batch, step: int) -> dict[str, Tensor]:
         """Learn from one batch. An epoch always ends on an update, so a checkpoint holds no half-made gradient."""
-        losses = self.accumulate(batch)
+        losses = self.accumulate(batch, self.schedule.progress(step))
         ends_epoch = (step + 1) % self.schedule.steps_per_epoch == 0
         if ends_epoch or self.pending_batches >= self.schedule.batches_per_update(step):
             self.update(step)
         return losses
 
-    def accumulate(self, batch: Batch) -> dict[str, Tensor]:
+    def accumulate(self, batch: Batch, progress: float = 0.0) -> dict[str, Tensor]:
         images = self.runtime.to_input(batch.images)
         targets = Targets(*(tensor.to(self.runtime.device, non_blocking=True) for tensor in batch.targets))
         prompts = self.model.prompts(targets, self.experiment.size)
         with self.runtime.autocast():
             outputs = self.forward(images, *prompts)
         losses = self.criterion(outputs, targets)
-        total = torch.stack(list(losses.values())).sum()
+        total = torch.stack([loss * self.experiment.loss_factor(name, progress) for name, loss in losses.items()]).sum()
         gradients = torch.autograd.grad(total * self.loss_scale, self.parameters, materialize_grads=True)
         torch._foreach_add_(self.slots, gradients)
         self.gradient[:1] += 0 * total.detach()  # a non-finite loss must spoil the step even if no gradient shows it

@@ -56,6 +56,9 @@ class Schedule:
     steps_per_epoch: int
     world_size: int = 1
 
+    def progress(self, step: int) -> float:
+        return step / (self.experiment.epochs * self.steps_per_epoch)
+
     def warmed(self, step: int) -> float:
         """From 0 to 1 over the warm-up."""
         length = max(self.experiment.warmup_epochs * self.steps_per_epoch, self.experiment.warmup_steps)
@@ -63,7 +66,7 @@ class Schedule:
 
     def lr(self, step: int, factor: float = 1.0, bias: bool = False) -> float:
         settings = self.experiment
-        remaining = (1 + math.cos(math.pi * step / (settings.epochs * self.steps_per_epoch))) / 2
+        remaining = (1 + math.cos(math.pi * self.progress(step))) / 2
         cosine = factor * settings.lr * _between(settings.final_lr, 1, remaining)
         return _between(settings.warmup_bias_lr if bias else 0, cosine, self.warmed(step))
 
@@ -75,6 +78,8 @@ class Schedule:
         return max(1, round(_between(1, full, self.warmed(step))))
 
     def ema_decay(self, updates: int) -> float:
+        if self.experiment.ema_horizon:
+            return 1 - 1 / (1 + self.experiment.ema_horizon * updates)
         return self.experiment.ema_decay * (1 - math.exp(-updates / self.experiment.ema_ramp))
 
     def apply(self, optimizer: Optimizer, step: int) -> None:

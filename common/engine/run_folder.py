@@ -8,7 +8,7 @@ from typing import Any
 
 from common.errors import UserError
 from common.experiment import RUNTIME_SETTINGS, Experiment
-from common.files import new_folder, write_atomically, write_json
+from common.files import write_atomically, write_json
 from common.settings import as_word, from_primitives, to_primitives
 
 FORMAT_VERSION = 1
@@ -27,11 +27,6 @@ class Plan:
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
     path: Path
-
-    @classmethod
-    def create(cls, wanted: Path) -> "RunFolder":
-        """`wanted` if it is absent or empty, else a numbered neighbour."""
-        return cls(wanted if wanted.is_dir() and not cls(wanted).holds_files() else new_folder(wanted))
 
     @classmethod
     def latest(cls, wanted: Path) -> "RunFolder":
@@ -57,10 +52,6 @@ class RunFolder:
     @property
     def demo_data(self) -> Path:
         return self.path / "demo-data"
-
-    def holds_files(self) -> bool:
-        """A log that the shell is writing there does not count."""
-        return any(not path.name.startswith(".") and path.suffix != ".log" for path in self.path.iterdir())
 
     def write_plan(self, plan: Plan) -> None:
         about = {"format_version": FORMAT_VERSION, "name": plan.name, "demo": plan.demo, "weights": plan.weights}

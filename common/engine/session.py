@@ -15,7 +15,9 @@ from common.engine.run_folder import Plan, RunFolder
 from common.engine.runtime import Runtime, join_ranks
 from common.engine.train import fitness, starting_model, train
 from common.errors import UserError
+from common.evaluation.report import report_run
 from common.experiment import Experiment
+from common.files import new_folder
 
 DEMO_IMAGES = {"train": 480, "val": 96}
 
@@ -48,11 +50,12 @@ def run_session(plan: Plan, wanted: Path, resumed: RunFolder | None) -> None:
         best = max(history, key=fitness)
         scores = f"{100 * best['map50']:.1f} mAP50 and {100 * best['map']:.1f} mAP50:95 on {experiment.validate_on}"
         print(f"Best:    {run.best}, from epoch {best['epoch']}: {scores}")
+        print(f"Report:  {report_run(plan, run, dataset, leaked)}")
 
 
 def _create(plan: Plan, wanted: Path, runtime: Runtime) -> RunFolder:
     runtime.gather(None)  # every rank has looked at the folder before one of them fills it
-    run = RunFolder.create(wanted) if runtime.leads else RunFolder(wanted)
+    run = RunFolder(new_folder(wanted) if runtime.leads else wanted)
     if runtime.leads:
         run.write_plan(plan)
     return runtime.gather(run)[0]

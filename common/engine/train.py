@@ -26,6 +26,7 @@ from common.engine.runtime import Runtime, mean_over_ranks
 from common.errors import UserError
 from common.evaluation.evaluate import detect_split, score
 from common.evaluation.operating import choose_thresholds
+from common.inference.loading import for_inference
 from common.inference.predictor import Predictor
 
 MAX_SKIPPED_IN_A_ROW = 20
@@ -66,7 +67,7 @@ def train(
         line = {"epoch": epoch + 1} | train_epoch(learner, stream, epoch)
         line["images_per_s"] = len(batches.order(epoch)) / (time.perf_counter() - started)
 
-        predictor = Predictor.of(learner.average, experiment, dataset.classes, runtime)
+        predictor = Predictor.of(learner.average, for_inference(experiment), dataset.classes, runtime)
         matches, metrics = score(validation, detect_split(predictor, validation, runtime), dataset.classes, leaked)
         line |= metrics | {"seconds": time.perf_counter() - started}
         is_best = all(fitness(line) > fitness(earlier) for earlier in history)

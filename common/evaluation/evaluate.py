@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from common.data.records import Detections, Record, match_classes
+from common.data.records import Dataset, Detections, Record, match_classes
 from common.engine.runtime import Runtime
 from common.errors import UserError
 from common.evaluation.matching import ClassMatches, match
@@ -73,16 +73,11 @@ def per_class(
 
 
 def full_report(
-    records: Sequence[Record],
-    detections: Sequence[Detections],
-    classes: list[str],
-    leaked: np.ndarray,
-    thresholds: Sequence[float],
+    dataset: Dataset, split: str, detections: Sequence[Detections], leaked: np.ndarray, thresholds: Sequence[float]
 ) -> dict[str, Any]:
-    matches, metrics = score(records, detections, classes, leaked)
-    return metrics | {
-        "images": len(records),
-        "leaked": int(leaked.sum()),
-        "classes": per_class(matches, classes, thresholds),
-        "inspection": inspect(records, detections, thresholds),
-    }
+    """What `evaluate --json` writes."""
+    records = dataset.split(split)
+    matches, metrics = score(records, detections, dataset.classes, leaked)
+    about = {"split": split, "cut": split in dataset.cut, "images": len(records), "leaked": int(leaked.sum())}
+    classes, inspection = per_class(matches, dataset.classes, thresholds), inspect(records, detections, thresholds)
+    return about | metrics | {"classes": classes, "inspection": inspection}

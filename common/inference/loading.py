@@ -12,30 +12,34 @@ from common.inference.predictor import Predictor, batch_size_for
 
 # The rest describe the model or its training, and would be silently ignored.
 INFERENCE_SETTINGS = (*RUNTIME_SETTINGS, "image_size", "stretch", "tile", "tile_overlap", "batch_size")
-INFERENCE_SETTINGS += ("required_recall", "split_seed", "validate_on", "data", "backgrounds")
+INFERENCE_SETTINGS += ("required_recall", "split_seed", "data")
+Adjust = Callable[[Experiment], Experiment]
 
 
-def load_predictor(
-    path: Path, own: Experiment | None, adjust: Callable[[Experiment], Experiment]
-) -> tuple[Predictor, Checkpoint]:
+def for_inference(trained: Experiment, adjust: Adjust = lambda stored: stored) -> Experiment:
     """`adjust` applies the user's settings. Those of the machine that trained the model are left behind."""
-    if path.suffix.lower() == ".onnx":
-        from common.inference.onnx import open_onnx
-
-        network, nms_iou, checkpoint = open_onnx(path)
-    else:
-        network, checkpoint = None, load_checkpoint(path, own)
-    stored = dataclasses.replace(checkpoint.experiment, **{key: getattr(Experiment, key) for key in RUNTIME_SETTINGS})
+    stored = dataclasses.replace(
+        trained, **{key: getattr(Experiment, key) for key in (*RUNTIME_SETTINGS, "batch_size")}
+    )
     experiment = adjust(stored)
-    if fixed := [
-        key for key, value in vars(stored).items() if key not in INFERENCE_SETTINGS and value != vars(experiment)[key]
-    ]:
-        raise UserError(f"{fixed[0]} was fixed in training. These can change: {', '.join(INFERENCE_SETTINGS)}.")
-    runtime, classes, thresholds = Runtime.choose(experiment), checkpoint.classes, checkpoint.thresholds
-    if network is None:
-        return Predictor.of(
-            checkpoint.build_model(), experiment, classes, runtime, thresholds, lasting=True
-        ), checkpoint
-    if experiment.size != stored.size:
-        raise UserError(f"{path} was exported at one size. Export it again with this image_size.")
-    return Predictor(network, nms_iou, experiment, classes, thresholds, batch_size_for(experiment, runtime)), checkpoint
+    for key, value in vars(experiment).items():
+        if key not in INFERENCE_SETTINGS and value != getattr(stored, key):
+            raise UserError(f"{key} was fixed in training. These can change: {', '.join(INFERENCE_SETTINGS)}.")
+    return experiment
+
+
+def load_predictor(path: Path, own: Experiment | None, adjust: Adjust) -> tuple[Predictor, Checkpoint]:
+    if path.suffix.lower() != ".onnx":
+        checkpoint = load_checkpoint(path, own)
+        experiment, model = for_inference(checkpoint.experiment, adjust), checkpoint.build_model()
+        runtime = Runtime.choose(experiment)
+        return Predictor.of(model, experiment, checkpoint.classes, runtime, checkpoint.thresholds, True), checkpoint
+
+    from common.inference.onnx import open_onnx
+
+    network, nms_iou, checkpoint = open_onnx(path)
+    experiment = for_inference(checkpoint.experiment, adjust)
+    if experiment.size != checkpoint.experiment.size:
+        raise UserError(f"{path} was exported at another size. Export it again with this image_size.")
+    batch_size = batch_size_for(experiment, on_gpu=False)
+    return Predictor(network, nms_iou, experiment, checkpoint.classes, checkpoint.thresholds, batch_size), checkpoint

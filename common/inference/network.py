@@ -29,12 +29,16 @@ class Decoded(nn.Module):
         return self.model.decode(self.model(images))
 
 
-def deploy(model: Detector, runtime: Runtime, compiled: bool = False, graphs: bool = False) -> Network:
-    decoded = Decoded(model).to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def place(decoded: Decoded, runtime: Runtime) -> Decoded:
+    decoded.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     for module in decoded.modules():
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
             module.to(runtime.dtype)  # once, instead of by autocast on every call
-    forward = Accelerated(decoded, compiled, graphs and runtime.on_gpu)
+    return decoded
+
+
+def deploy(model: Detector, runtime: Runtime, compiled: bool = False, graphs: bool = False) -> Network:
+    forward = Accelerated(place(Decoded(model), runtime), compiled, graphs and runtime.on_gpu)
 
     def network(images: Tensor) -> tuple[Tensor, Tensor]:
         with torch.inference_mode(), runtime.autocast():

@@ -23,7 +23,6 @@ from common.inference.network import MIN_SCORE, Network, deploy, select
 from common.inference.seams import merge_tiles
 from common.inference.sources import Frame, Source, frames
 
-BATCH_SIZE = 16
 CPU_BATCH_PIXELS = 16 * 224 * 224  # larger batches fall out of a CPU's cache
 
 
@@ -48,6 +47,14 @@ class Prediction:
     @property
     def names(self) -> list[str]:
         return [self.classes[label] for label in self.detections.labels]
+
+    def draw(self) -> np.ndarray:
+        """An RGB copy of the image with the detections on it."""
+        from common.plots.draw import draw_boxes
+
+        if self.image is None:
+            raise UserError(self.error)
+        return draw_boxes(self.image, self.boxes, self.detections.labels, self.classes, self.scores)
 
 
 @dataclass
@@ -102,8 +109,8 @@ class Predictor:
     ) -> "Predictor":
         """Compiling and capturing are worth their start-up only for a `lasting` predictor."""
         network = deploy(model, runtime, lasting and bool(experiment.compile), lasting and experiment.cuda_graphs)
-        thresholds = list(thresholds) or [DEFAULT_THRESHOLD] * len(classes)
-        return cls(network, model.nms_iou, experiment, classes, thresholds, batch_size_for(experiment, runtime))
+        thresholds = thresholds_of(thresholds, classes)
+        return cls(network, model.nms_iou, experiment, classes, thresholds, batch_size_for(experiment, runtime.on_gpu))
 
     @classmethod
     def load(cls, weights: str | Path, own: Experiment | None = None, **settings: Any) -> "Predictor":
@@ -164,6 +171,11 @@ class Predictor:
         return prediction, [View.of(image, window, self.experiment) for window in windows]
 
 
-def batch_size_for(experiment: Experiment, runtime: Runtime) -> int:
-    fitting = CPU_BATCH_PIXELS // (experiment.size[0] * experiment.size[1])
-    return min(experiment.batch_size, BATCH_SIZE) if runtime.on_gpu else max(1, min(BATCH_SIZE, fitting))
+def thresholds_of(stored: Sequence[float], classes: list[str]) -> list[float]:
+    """Another framework's checkpoint has none."""
+    return list(stored) or [DEFAULT_THRESHOLD] * len(classes)
+
+
+def batch_size_for(experiment: Experiment, on_gpu: bool) -> int:
+    fitting = max(1, CPU_BATCH_PIXELS // (experiment.size[0] * experiment.size[1]))
+    return experiment.batch_size if on_gpu else min(experiment.batch_size, fitting)

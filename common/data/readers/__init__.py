@@ -32,6 +32,10 @@ def read_dataset(source: Path) -> Dataset:
     classes, indices, preset = name_classes(annotated, list(declared))
     category_ids = {indices[name]: number for name, number in reversed(declared.items())}
 
+    for name, index in sorted(indices.items()):
+        if index is not None and name != classes[index] and name not in declared:
+            problems.append(Problem("renamed class", str(root), f"'{name}' is read as '{classes[index]}'."))
+
     splits = {}
     for split in (split for split in SPLITS if annotated.get(split)):
         records = (to_record(image, annotation, indices, problems) for image, annotation in annotated[split])

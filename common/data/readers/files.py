@@ -7,6 +7,7 @@ from pathlib import Path
 
 from common.data.images import IMAGE_SUFFIXES
 from common.errors import UserError
+from common.files import OUTPUT_MARKER
 
 MAX_LABEL_BYTES = 32 << 20
 SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -18,7 +19,7 @@ MASK_FOLDERS = {"mask", "masks", "gt"}
 
 
 def list_files(folder: Path) -> list[Path]:
-    """Every file below a folder, sorted, following links; hidden files and archivers' leftovers are passed over."""
+    """Every file below a folder, sorted, following links; hidden files, archivers' leftovers and our own output aside."""
 
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}.")
@@ -26,17 +27,15 @@ def list_files(folder: Path) -> list[Path]:
     found: list[Path] = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(parent)
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith((".", "__MACOSX", "@eaDir")) and not _loops_back(here / name)
-        )
+        folders[:] = sorted(name for name in folders if _holds_data(here / name))
         found += [here / name for name in sorted(names) if not name.startswith(".")]
     return found
 
 
-def _loops_back(folder: Path) -> bool:
-    return folder.is_symlink() and any(folder.resolve() == parent.resolve() for parent in folder.parents)
+def _holds_data(folder: Path) -> bool:
+    if folder.name.startswith((".", "__MACOSX", "@eaDir")) or (folder / OUTPUT_MARKER).exists():
+        return False
+    return not folder.is_symlink() or all(folder.resolve() != parent.resolve() for parent in folder.parents)
 
 
 def with_suffix(files: Iterable[Path], *suffixes: str) -> list[Path]:

@@ -1,0 +1,62 @@
+"""Find defects in images, folders, globs and videos. It ends with status 1 if some of the files could not be read."""
+
+import argparse
+import os
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from common.cli.shared import add_weights, own_experiment, require_path, split_settings
+from common.errors import UserError
+from common.files import new_folder, refuse_if_taken, write_atomically
+from common.settings import override
+
+FORMATS = ("images", "json", "csv", "yolo")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_weights(parser, kinds="a checkpoint or an .onnx file")
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="and any key=value settings, such as tile=512")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/predict")
+    parser.add_argument("--threshold", type=float, help="one score for all classes, instead of the stored ones")
+    parser.add_argument("--save", default=",".join(FORMATS), metavar="KINDS", help="default: %(default)s")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    require_path(arguments.weights, "checkpoint")
+    refuse_if_taken(arguments.out)
+    if not set(formats := arguments.save.split(",")) <= set(FORMATS):
+        raise UserError(f"--save takes some of {','.join(FORMATS)}, not '{arguments.save}'.")
+    sources, settings = split_settings(arguments.sources)
+    from common.inference.sources import find_files
+
+    files = list({os.path.abspath(file): file for source in sources for file in find_files(source)}.values())
+    from tqdm import tqdm
+
+    from common.inference.loading import load_predictor
+    from common.inference.outputs import output_names, write_predictions
+
+    own = own_experiment(arguments)
+    predictor, checkpoint = load_predictor(arguments.weights, own, lambda stored: override(stored, settings))
+    predictions, out = predictor(files, arguments.threshold), new_folder(arguments.out or Path("runs/predict"))
+    if "yolo" in formats:
+        write_atomically(out / "classes.txt", "".join(f"{name}\n" for name in predictor.classes))
+    ids = checkpoint.category_ids or list(range(len(predictor.classes)))
+    found, images, flagged, unreadable, started = Counter[str](), 0, 0, 0, time.perf_counter()
+    written = write_predictions(predictions, output_names(files), out, formats, ids)
+    for prediction in tqdm(written, total=len(files), unit="image", leave=False, disable=None):
+        if prediction.error:
+            tqdm.write(f"skipped {prediction.error}", sys.stderr)
+            unreadable += 1
+        else:
+            found.update(prediction.names)
+            images, flagged = images + 1, flagged + bool(prediction.names)
+    if not images:
+        raise UserError("None of the files could be read.")
+    counts = ", ".join(f"{name} {count}" for name, count in found.most_common())
+    print(
+        f"Defects in {flagged} of {images} images{f' ({counts})' if counts else ''}; {images / (time.perf_counter() - started):.0f} images/s."
+    )
+    print(f"Wrote {out}" + (f". {unreadable} files could not be read." if unreadable else ""))
+    return int(unreadable > 0)

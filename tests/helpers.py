@@ -1,0 +1,87 @@
+"""What several test files need."""
+
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+
+from common.cli import run
+from common.data.loader import Batch, pad_targets
+from common.engine.learner import Learner
+from common.engine.optim import Schedule
+from common.engine.runtime import Runtime
+from common.settings import load_experiment, override
+
+ROOT = Path(__file__).resolve().parents[1]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+_SMALL = "image_size=64 epochs=2 batch_size=4 workers=0 device=cpu"
+TINY = {
+    "ppfs": f"{_SMALL} scale=n images_per_step=8 mosaic_off_epochs=1 warmup_epochs=0.5".split(),
+    "ffmde": f"{_SMALL} queries=12 denoising=6 warmup_steps=2".split(),
+}
+
+
+def tiny(name, *words):
+    return override(load_experiment(name), [*TINY[name], *words])
+
+
+def learner_for(experiment, runtime=None):
+    torch.manual_seed(0)
+    runtime = runtime or Runtime.choose(experiment)
+    return Learner(experiment.build_model(3), Schedule(experiment, 100, runtime.world_size), runtime)
+
+
+def random_batch(seed, counts, side=64):
+    random = np.random.default_rng(seed)
+    rows = [
+        [
+            (*low, *(low + random.uniform(2, side / 2, 2)), random.integers(3))
+            for low in random.uniform(0, side / 2, (n, 2))
+        ]
+        for n in counts
+    ]
+    return Batch(torch.from_numpy(random.integers(0, 256, (len(counts), side, side, 3), np.uint8)), pad_targets(rows))
+
+
+def randomise_norms(model):
+    """Fresh BatchNorms are nearly the identity, which hides mistakes in folding."""
+    with torch.no_grad():
+        for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+            norm.weight.uniform_(0.5, 1.2), norm.bias.normal_(0, 0.3)
+            norm.running_mean.normal_(0, 0.3), norm.running_var.uniform_(0.6, 1.6)
+    return model.eval()
+
+
+def count(model):
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def texture(seed, size=(40, 60)):
+    coarse = np.random.default_rng(seed).integers(0, 256, (size[0] // 4, size[1] // 4, 3), np.uint8)
+    return cv2.resize(coarse, size[::-1], interpolation=cv2.INTER_CUBIC)
+
+
+def make(root, files):
+    """Write a tree: text and bytes as they are, an array as an image, None as some 60×40 image."""
+    for seed, (name, content) in enumerate(files.items()):
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if content is None or isinstance(content, np.ndarray):
+            content = cv2.imencode(path.suffix, texture(seed) if content is None else content)[1].tobytes()
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def command(name, *words):
+    return run(name, [str(word) for word in words])
+
+
+def refusal(capsys, name, *words):
+    """The message of a command that must end as a user's mistake does."""
+    capsys.readouterr()
+    assert command(name, *words) == 2
+    message = capsys.readouterr().err.strip()
+    assert message.startswith("error: ") and len(message.splitlines()) <= 2
+    return message

@@ -1,0 +1,41 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from common.engine.checkpoint import load_checkpoint, transfer
+from common.engine.foreign import read_foreign
+from common.errors import UserError
+from ppfs.pretrained import adopt
+from tests.helpers import tiny
+
+
+@pytest.fixture
+def foreign(real_data):
+    path = real_data("peer-yolo12n-neu.pt")
+    return read_foreign(path, torch.serialization.get_unsafe_globals_in_checkpoint(path))
+
+
+def test_a_bias_in_the_position_convolution_is_absorbed(foreign):
+    clean = adopt(foreign).weights
+    for name in [name for name in foreign.tensors if name.endswith("pe.bn.running_mean")]:
+        bias = foreign.tensors[name.replace("bn.running_mean", "conv.bias")] = torch.randn_like(foreign.tensors[name])
+        foreign.tensors[name] = foreign.tensors[name] + bias
+    assert_close(adopt(foreign).weights, clean)
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"), [("model.6.m.0.0.attn.qk.conv.weight", "turbo"), ("model.21.proto.x", "not a")]
+)
+def test_other_networks_are_refused(foreign, extra, cause):
+    foreign.tensors[extra] = torch.zeros(1)
+    with pytest.raises(UserError, match=cause):
+        adopt(foreign)
+
+
+def test_fine_tuning_keeps_known_classes_by_name_and_says_what_is_new(real_data):
+    source, model = load_checkpoint(real_data("peer-yolo12n-neu.pt")), tiny("ppfs").build_model(2)
+    report = transfer(source, model, ["dent", "Pitted Surface"])
+    assert "neck.pair_p3" in report and "New classes: dent." in report and "backbone" not in report
+    assert model.head.class_branches[0][2].weight[1].equal(source.weights["head.class_branches.0.2.weight"][3])
+    with pytest.raises(UserError, match="less than half"):
+        transfer(source, tiny("ppfs", "scale=s").build_model(2), ["a", "b"])

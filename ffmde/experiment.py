@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True, frozen=True)
 class DETRExperiment(Experiment):
+    architecture: Literal["r18", "l"] = "r18"  # RT-DETR-l is a baseline of the PPFS-YOLO paper
     cem: bool = False
     lohcs: bool = False  # the MFFN neck instead of the PAN
     bbdes_stages: int = 0  # how many of the backbone's four stages use BBDES; FF-MDE has 1
@@ -60,16 +61,23 @@ class DETRExperiment(Experiment):
         super().__post_init__()
         if self.queries < 1 or self.bbdes_stages > 4:
             raise UserError("queries must be at least 1, and bbdes_stages at most 4.")
+        if self.architecture == "l" and (self.bbdes_stages or self.pretrained):
+            raise UserError("bbdes_stages and pretrained need architecture=r18.")
 
     def build_model(self, num_classes: int) -> Detector:
         from ffmde.backbone import resnet18
+        from ffmde.hgnet import hgnet
         from ffmde.model import CEM, DETR, MFFN, PAN, Decoder, top_path
 
-        backbone = resnet18(self.bbdes_stages, plain=bool(self.pretrained))
+        large = self.architecture == "l"
+        backbone = hgnet() if large else resnet18(self.bbdes_stages, plain=bool(self.pretrained))
         cem = CEM(backbone.widths[1:]) if self.cem else None
         top = top_path(backbone.widths[-1], self.attention)
-        neck = (MFFN if self.lohcs else PAN)(backbone.widths, self.atup)
-        return DETR(backbone, cem, top, neck, Decoder(neck.width, num_classes, self.queries), self.denoising)
+        neck = (
+            MFFN(backbone.widths, self.atup) if self.lohcs else PAN(backbone.widths, self.atup, 256 if large else 128)
+        )
+        decoder = Decoder(neck.width, num_classes, self.queries, layers=6 if large else 3)
+        return DETR(backbone, cem, top, neck, decoder, self.denoising)
 
     def figures(self, model: Detector, images: Tensor, other: Detector | None) -> dict[str, Figure]:
         from ffmde.explain import figures

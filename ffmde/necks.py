@@ -29,7 +29,7 @@ class RepBlock(nn.Module):
 class PAN(nn.Module):
     width = WIDTH
 
-    def __init__(self, widths: Sequence[int], atup: bool, hidden: int = WIDTH // 2) -> None:
+    def __init__(self, widths: Sequence[int], atup: bool, hidden: int) -> None:
         super().__init__()
         self.lateral3, self.lateral4 = linear_unit(widths[1], WIDTH), linear_unit(widths[2], WIDTH)
         self.up5, self.up4 = (AtUP(WIDTH) if atup else nn.Upsample(scale_factor=2) for _ in range(2))

@@ -41,7 +41,10 @@ def assign(
 
     alignment, overlap = alignment * positive, overlap * positive
     quality = alignment * (overlap.amax(2, keepdim=True) / (alignment.amax(2, keepdim=True) + 1e-9))
-    owner = owner[:, 0]
+    # Our addition. A new model's CIoU with a hairline is below zero, so a batch of hairlines would never learn.
+    # The floor is negligible unless the whole batch's targets add up to less than 1.
+    floor = ((1 - quality.sum()) / positive.sum().clamp(min=1)).clamp(1e-6, 0.05)
+    quality, owner = torch.maximum(quality, floor * positive), owner[:, 0]
     return Assignment(
         targets.boxes.take_along_dim(owner[..., None], 1), targets.labels.gather(1, owner), quality.sum(1)
     )

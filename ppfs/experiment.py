@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch import Tensor
 
+    from common.data.records import Record
     from common.detector import Criterion, Detector
     from common.engine.checkpoint import Checkpoint
     from common.engine.foreign import ForeignModel
@@ -20,6 +21,7 @@ STEM_WIDTHS = {"n": 16, "s": 32}
 
 @dataclass(kw_only=True, frozen=True)
 class PPFSExperiment(Experiment):
+    architecture: Literal["yolo12", "yolov8", "yolo11", "yolov10"] = "yolo12"  # the others are Table 6's baselines
     scale: Literal["n", "s"] = "s"
     fsf: bool = True
     fim: bool = True
@@ -28,6 +30,7 @@ class PPFSExperiment(Experiment):
     gate_bias: float = 1.0  # where FSF's gate starts
     gamma: float = 0.1  # where FIM's residual scale starts
     lr_boost: float = 5.0  # FSF and FIM learn this much faster
+    data_priors: bool = False  # start the head from the data's box sizes and class frequencies; the paper does not
 
     modules: ClassVar[tuple[str, ...]] = ("FSF", "FIM", "AreaAttention")
     demo: ClassVar[dict[str, Any]] = {
@@ -40,6 +43,7 @@ class PPFSExperiment(Experiment):
     }
 
     def build_model(self, num_classes: int) -> Detector:
+        from ppfs import baselines
         from ppfs.model import FIM, FSF, Pair, yolo12
 
         def pair(channels: int) -> Pair:
@@ -48,7 +52,16 @@ class PPFSExperiment(Experiment):
                 FIM(channels, self.gamma, self.dense_predictor) if self.fim else None,
             )
 
-        return yolo12(STEM_WIDTHS[self.scale], num_classes, pair)
+        build = yolo12 if self.architecture == "yolo12" else getattr(baselines, self.architecture)
+        return build(STEM_WIDTHS[self.scale], num_classes, pair)
+
+    def initialise(self, model: Detector, records: list[Record]) -> None:
+        from common.data.source import ImageSource
+        from ppfs.priors import Head, set_priors
+
+        for head in model.children():
+            if self.data_priors and isinstance(head, Head):
+                set_priors(head, ImageSource(records, self), self.size)
 
     def figures(self, model: Detector, images: Tensor, other: Detector | None) -> dict[str, Figure]:
         from ppfs.explain import figures
@@ -56,9 +69,15 @@ class PPFSExperiment(Experiment):
         return figures(model, images)
 
     def build_criterion(self) -> Criterion:
+        from ppfs.baselines import TwoHeadLoss
         from ppfs.loss import PPFSLoss
 
-        return PPFSLoss(self.physics_weight)
+        return (TwoHeadLoss if self.architecture == "yolov10" else PPFSLoss)(self.physics_weight)
+
+    def loss_factor(self, loss_name: str, progress: float) -> float:
+        from ppfs.baselines import two_head_factor
+
+        return two_head_factor(loss_name, progress) if self.architecture == "yolov10" else 1.0
 
     def lr_factor(self, parameter_name: str) -> float:
         return self.lr_boost if ".pair_" in parameter_name else 1.0

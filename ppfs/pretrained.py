@@ -1,13 +1,16 @@
 """Translating the weights of an Ultralytics YOLO into our model (Algorithm 3 starts from `yolo12s.pt`)."""
 
+import re
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
 from common.engine.checkpoint import Checkpoint
 from common.engine.foreign import ForeignModel
 from common.errors import UserError
-from common.layers import Aggregate, Unit
+from common.layers import Aggregate, ParallelUnits, Unit
+from ppfs.baselines import CIB, PSA, SPPF, SeparableDown
 from ppfs.blocks import AreaAttention, AttentionBlock, Bottleneck, C3k
 from ppfs.experiment import STEM_WIDTHS, PPFSExperiment
 from ppfs.head import Head
@@ -20,6 +23,11 @@ THEIR_NAMES: dict[type, dict[str, str]] = {
     Aggregate: {"enter": "cv1", "blocks": "m", "merge": "cv2"},
     AreaAttention: {"position": "pe", "project": "proj"},
     AttentionBlock: {"attention": "attn"},
+    SPPF: {"enter": "cv1", "merge": "cv2"},
+    PSA: {"enter": "cv1", "merge": "cv2", "block": "m.0"},
+    SeparableDown: {"first": "cv1", "second": "cv2"},
+    CIB: {"chain": "cv1"},
+    ParallelUnits: {"large": "conv", "small": "conv1"},
     Head: {"box_branches": "cv2", "class_branches": "cv3"},
 }
 # Their layers are numbered in one list; these count from the end of the backbone.
@@ -33,32 +41,50 @@ def adopt(foreign: ForeignModel) -> Checkpoint | None:
     if any(".attn.qk." in name for name in foreign.tensors):
         raise UserError(f"{foreign.path} is a YOLOv12 'turbo' model, which is another network. Use yolo12s.pt.")
     scales = {width: scale for scale, width in STEM_WIDTHS.items()}
-    if len(stem) in scales:
-        settings = {"scale": scales[len(stem)], "image_size": foreign.image_size, "fsf": False, "fim": False}
-        experiment = PPFSExperiment(**settings)  # type: ignore[arg-type]
+    for architecture in ("yolo12", "yolov8", "yolo11", "yolov10") if len(stem) in scales else ():
+        settings: dict[str, Any] = {
+            "architecture": architecture,
+            "scale": scales[len(stem)],
+            "fsf": False,
+            "fim": False,
+        }
+        experiment = PPFSExperiment(image_size=foreign.image_size, **settings)
         model = experiment.build_model(len(foreign.classes))
         assert isinstance(model, YOLO)
         if weights := translate(foreign.tensors, model):
             return Checkpoint(experiment, foreign.classes, weights)
-    raise UserError(f"{foreign.path} is not a YOLO12 detector of scale n or s, the ones that can be loaded.")
+    raise UserError(
+        f"{foreign.path} is not a detector that we can load: YOLO12, YOLO11 or YOLOv8 (n or s), or YOLOv10n."
+    )
 
 
 def translate(theirs: dict[str, Tensor], model: YOLO) -> dict[str, Tensor] | None:
     """Their tensors under our names, or None unless the two networks correspond exactly."""
-    theirs = {name: tensor for name, tensor in theirs.items() if ".dfl." not in name}
+    theirs = {_one_spelling(name): tensor for name, tensor in theirs.items() if ".dfl." not in name}
     # The released files have a bias in some convolutions. The BatchNorm behind each can absorb it exactly.
     for name in [name for name in theirs if name.endswith(".conv.bias")]:
         if (mean := name.removesuffix("conv.bias") + "bn.running_mean") in theirs:
             theirs[mean] = theirs[mean] - theirs.pop(name)
     layers = {f"backbone.{index}": index for index in range(len(model.backbone))}
     layers |= {name: len(model.backbone) + offset for name, offset in LAYER_OFFSETS.items()}
-    names = dict(
-        pair for name, index in layers.items() for pair in _names(model.get_submodule(name), name, f"model.{index}")
-    )
+    roots = {name: f"model.{index}" for name, index in layers.items()}
+    if hasattr(model, "single_head"):
+        roots["single_head"] = roots["head"] + ".single"
+    names = {
+        ours: _one_spelling(name)
+        for root, their_root in roots.items()
+        for ours, name in _names(model.get_submodule(root), root, their_root)
+    }
     shapes = {names[name]: tensor.shape for name, tensor in model.state_dict().items()}
     if shapes != {name: tensor.shape for name, tensor in theirs.items()}:
         return None
     return {ours: theirs[name] for ours, name in names.items()}
+
+
+def _one_spelling(name: str) -> str:
+    """YOLO11 and YOLOv10 nest and name the same attention block differently, and YOLOv10 prefixes its second head."""
+    name = re.sub(r"^(model\.\d+)\.m\.0\.(attn|ffn|mlp)\.", r"\1.\2.", name)
+    return name.replace(".ffn.", ".mlp.").replace(".one2one_", ".single.")
 
 
 def _names(module: nn.Module, ours: str, theirs: str) -> Iterator[tuple[str, str]]:

@@ -6,17 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-
-class _Holder(nn.Module):
-    """`make_graphed_callables` replaces the `forward` of what it is given; this keeps it off the model."""
-
-    def __init__(self, model: nn.Module, run: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model, self.run = model, run
-
-    def forward(self, *inputs: Tensor) -> Any:
-        return self.run(*inputs)
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 
 class Accelerated:
@@ -38,44 +28,79 @@ class Accelerated:
 
     def _prepare(self, inputs: tuple[Tensor, ...]) -> Callable[..., Any]:
         statistics = [buffer.clone() for buffer in self.model.buffers()]  # rehearsals must leave no trace in them
-        run: Callable[..., Any] = self.model.__call__
+        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        run: Callable[..., Any] = self.model
         if self.compiled:
             try:
-                compiled = torch.compile(run, dynamic=False, options={"freezing": not self.model.training})
-                self._rehearse(compiled, inputs)
+                from torch._inductor import config
+
+                compiled = torch.compile(self.model, dynamic=False)
+                with config.patch(freezing=not self.model.training):
+                    _rehearse(compiled, inputs, parameters)
                 run = compiled
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # no compiler, no Triton, a bug in either: none is a reason to stop
                 self.compiled = False
-                warnings.warn(f"Going on without torch.compile: {str(error).splitlines()[0]}", stacklevel=1)
+                warnings.warn(f"Going on without torch.compile: {' '.join(str(error).split())[:200]}", stacklevel=1)
         if self.graphs:
-            samples = tuple(tensor.clone() for tensor in inputs)
-            run = self._capture_training(run, samples) if self.model.training else self._capture(run, samples)
+            run = Graphed(run, inputs, parameters, self.pool)
         for buffer, saved in zip(self.model.buffers(), statistics):
             buffer.copy_(saved)
         return run
 
-    def _rehearse(self, run: Callable[..., Any], inputs: tuple[Tensor, ...]) -> None:
-        outputs = [leaf for leaf in torch.utils._pytree.tree_leaves(run(*inputs)) if leaf.requires_grad]
-        if outputs:  # the backward pass is compiled when it first runs
-            gradients = [torch.zeros_like(output) for output in outputs]
-            torch.autograd.grad(outputs, list(self.model.parameters()), gradients, allow_unused=True)
 
-    def _capture_training(self, run: Callable[..., Any], samples: tuple[Tensor, ...]) -> Any:
-        holder = _Holder(self.model, run)
-        return torch.cuda.make_graphed_callables(holder, samples, allow_unused_input=True, pool=self.pool)
+def _rehearse(run: Callable[..., Any], inputs: tuple[Tensor, ...], parameters: list[nn.Parameter]) -> None:
+    """One pass each way, in which kernels are compiled or chosen and constants are cached."""
+    if outputs := [leaf for leaf in tree_leaves(run(*inputs)) if leaf.requires_grad]:
+        _gradients(outputs, parameters, [torch.zeros_like(output) for output in outputs])
 
-    def _capture(self, run: Callable[..., Any], samples: tuple[Tensor, ...]) -> Callable[..., Any]:
-        run(*samples)  # fills the caches of constants and of cuDNN's plans
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
-            outputs = run(*samples)
 
-        def replay(*inputs: Tensor) -> Any:
-            for sample, tensor in zip(samples, inputs):
-                sample.copy_(tensor)
-            graph.replay()
-            return outputs
+def _gradients(outputs: list[Tensor], parameters: list[nn.Parameter], seeds: list[Tensor]) -> list[Tensor]:
+    with torch.autocast(outputs[0].device.type, enabled=False):
+        return list(torch.autograd.grad(outputs, parameters, seeds, materialize_grads=True))
 
-        return replay
+
+class Graphed:
+    """A forward graph and, in training, a backward graph that adds into the parameters' `grad`.
+
+    `torch.cuda.make_graphed_callables` would do, but its capture fails if another thread is pinning a batch.
+    """
+
+    def __init__(self, run: Callable[..., Any], inputs: tuple[Tensor, ...], parameters: list[Any], pool: Any) -> None:
+        self.inputs = tuple(tensor.clone() for tensor in inputs)
+        self.forward, self.backward, stream = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            _rehearse(run, self.inputs, parameters)
+        with torch.cuda.graph(self.forward, pool, stream, "thread_local"):
+            leaves, self.structure = tree_flatten(run(*self.inputs))
+        self.outputs, self.learned = [leaf.detach() for leaf in leaves], [leaf.requires_grad for leaf in leaves]
+        if learned := [leaf for leaf in leaves if leaf.requires_grad]:
+            self.seeds = [torch.zeros_like(leaf) for leaf in learned]
+            with torch.cuda.graph(self.backward, pool, stream, "thread_local"):
+                torch._foreach_add_([own.grad for own in parameters], _gradients(learned, parameters, self.seeds))
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        for own, tensor in zip(self.inputs, inputs):
+            own.copy_(tensor)
+        self.forward.replay()
+        attached = iter(_Replay.apply(self, torch.empty(0, requires_grad=True)) if any(self.learned) else ())
+        leaves = [next(attached) if learned else output for output, learned in zip(self.outputs, self.learned)]
+        return tree_unflatten(leaves, self.structure)
+
+
+class _Replay(torch.autograd.Function):
+    """Stands for the whole model in autograd's record of a step."""
+
+    @staticmethod
+    def forward(context: Any, graphed: Graphed, _: Tensor) -> tuple[Tensor, ...]:
+        context.graphed = graphed
+        return tuple(output.detach() for output, learned in zip(graphed.outputs, graphed.learned) if learned)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None]:
+        for seed, gradient in zip(context.graphed.seeds, gradients):
+            seed.copy_(gradient)
+        context.graphed.backward.replay()
+        return None, None

@@ -31,10 +31,9 @@ class Learner:
         self.average_weights, self.average_statistics = flatten_model(self.average)
         self.good_statistics = self.statistics.clone()
 
-        self.parameters = list(self.model.parameters())
-        self.slots = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self.gradient = flatten(self.slots)
-        for parameter, slot in zip(self.parameters, self.slots):
+        slots = [torch.zeros_like(parameter) for parameter in self.model.parameters()]
+        self.gradient = flatten(slots)
+        for parameter, slot in zip(self.model.parameters(), slots):
             parameter.grad = slot
         self.optimizers = build_optimizers(self.model, self.experiment)
         self.criterion = self.experiment.build_criterion()
@@ -63,8 +62,7 @@ class Learner:
             outputs = self.forward(images, *prompts)
         losses = self.criterion(outputs, targets)
         total = torch.stack([loss * self.experiment.loss_factor(name, progress) for name, loss in losses.items()]).sum()
-        gradients = torch.autograd.grad(total * self.loss_scale, self.parameters, materialize_grads=True)
-        torch._foreach_add_(self.slots, gradients)
+        (total * self.loss_scale).backward()
         self.gradient[:1] += 0 * total.detach()  # a non-finite loss must spoil the step even if no gradient shows it
         self.pending_batches += 1
         return {name: loss.detach() for name, loss in losses.items()}
@@ -78,7 +76,7 @@ class Learner:
         weight = (
             settings.batch_size * self.runtime.world_size if summed else 1 / self.pending_batches
         ) / self.loss_scale
-        norm = self.gradient.square().sum().sqrt() * weight
+        norm = self.gradient.dot(self.gradient).sqrt() * weight
         finite = (norm + self.statistics.sum()).isfinite()  # the same on every rank
         self.gradient.mul_(weight * (settings.clip_norm / (norm + 1e-6)).clamp(max=1)).nan_to_num_(0, 0, 0)
         self.good_statistics.copy_(self.statistics.copy_(self.statistics.where(finite, self.good_statistics)))

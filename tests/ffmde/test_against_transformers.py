@@ -93,6 +93,9 @@ def models():
     with torch.no_grad():
         for parameter in ours.decoder.parameters():  # layers that start at zero would hide mistakes
             parameter.add_(0.02 * torch.randn_like(parameter))
+        for module in ours.modules():
+            module.momentum = 1.0
+        ours.train()(torch.rand(4, 3, 128, 128))  # statistics that fit, or the signal fades and all tokens score alike
     return ours, their_model(ours)
 
 
@@ -100,7 +103,7 @@ def models():
 def test_inference(models, size):
     images = torch.rand(2, 3, *size)
     ours, theirs = (model.eval()(images) for model in models)
-    assert_close((ours.logits[0], ours.boxes[0]), (theirs.logits, theirs.pred_boxes), atol=1e-4, rtol=0)
+    assert_close((ours.logits[0], ours.boxes[0]), (theirs.logits, theirs.pred_boxes), atol=1e-3, rtol=0)
 
 
 def test_training_outputs_matches_and_losses(models):

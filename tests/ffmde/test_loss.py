@@ -67,7 +67,7 @@ def test_noise_stays_in_its_bands_and_groups_are_hidden_from_each_other():
 
 
 def test_labels_do_not_leak_into_the_ordinary_queries():
-    model, batch = tiny("ffmde", "cem=false").build_model(3), random_batch(0, [2, 1])
+    model, batch = tiny("ffmde", "cem=false", "bbdes_stages=0").build_model(3), random_batch(0, [2, 1])
     images = batch.images.permute(0, 3, 1, 2) / 255
     assert_close(model(images, *model.prompts(batch.targets, (64, 64))).logits, model(images).logits, atol=1e-4, rtol=0)
 

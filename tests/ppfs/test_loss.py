@@ -3,11 +3,11 @@ import torch
 from torch.testing import assert_close
 from torchvision.ops import complete_box_iou, complete_box_iou_loss, generalized_box_iou
 
-from common.boxes import complete_iou, generalised_iou
-from common.data.loader import pad_targets
+from common.boxes import complete_iou, generalised_iou, iou
+from common.data.loader import Batch, pad_targets
 from ppfs.assigner import assign
 from ppfs.head import grid
-from tests.helpers import random_batch, tiny
+from tests.helpers import learner_for, random_batch, tiny
 
 
 def literal_assignment(boxes, scores, centres, truth, labels):
@@ -57,12 +57,15 @@ def test_overlaps_equal_torchvisions():
     assert_close((ours, torch.autograd.grad(ours, a)), (theirs, torch.autograd.grad(theirs, a)))
 
 
-def test_a_hairline_between_cell_centres_gets_a_gradient():
-    experiment = tiny("ppfs")
-    model = experiment.build_model(3)
-    losses = experiment.build_criterion()(model(torch.rand(2, 3, 64, 64)), pad_targets([[(7, 5, 9, 60, 0)], []]))
-    (losses["box"] + losses["dfl"]).backward()
-    assert model.head.box_branches[0][2].weight.grad.abs().sum() > 0
+def test_a_hairline_between_cell_centres_is_learnt_from_one_image():
+    images, hairline = torch.full((2, 64, 64, 3), 120, dtype=torch.uint8), torch.tensor([7.0, 5, 9, 60])
+    images[:, 5:60, 7:9] = 255
+    learner = learner_for(tiny("ppfs", "images_per_step=0", "fsf=false", "fim=false", "optimizer=adamw", "lr=0.003"))
+    for step in range(120):
+        learner.step(Batch(images, pad_targets([[(*hairline, 0)]] * 2)), step)
+    with learner.runtime.autocast():
+        boxes, scores = learner.model.decode(learner.model(learner.runtime.to_input(images)))
+    assert iou(boxes[0, scores[0, :, 0].argmax()], hairline) > 0.5
 
 
 def test_backgrounds_train_the_classifier_alone():

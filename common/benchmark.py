@@ -17,8 +17,10 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from common.data.loader import Batch, Batches, pad_targets
+from common.data.readers import read_dataset
 from common.data.records import Dataset, Detections, Record
 from common.data.source import ImageSource, cache_budget
+from common.data.synthetic import write_synthetic
 from common.detector import Detector, Targets
 from common.engine.learner import Learner
 from common.engine.optim import Schedule
@@ -37,8 +39,8 @@ class Benchmark:
     experiment: Experiment
     runtime: Runtime
     classes: int
-    dataset: Callable[[], Dataset]
-    seconds: float  # spent on each timing
+    dataset: Dataset | None = None  # for the loader, which otherwise gets synthetic images
+    seconds: float = 3.0  # spent on each timing
 
     def size(self) -> dict[str, Any]:
         """Multiply-adds count every convolution and matrix product, attention's included."""
@@ -53,9 +55,9 @@ class Benchmark:
             "flops": flops,
         }
 
-    def latency(self, model: Detector | None = None) -> dict[str, Any]:
+    def latency(self) -> dict[str, Any]:
         """One image from the host's memory to boxes and scores, before NMS."""
-        low, median, high = 1e3 * np.percentile(self._inference_times(1, model), [10, 50, 90])
+        low, median, high = 1e3 * np.percentile(self._inference_times(1), [10, 50, 90])
         return {"latency_ms": median, "latency_p10_ms": low, "latency_p90_ms": high}
 
     def throughput(self) -> dict[str, Any]:
@@ -83,16 +85,15 @@ class Benchmark:
 
     def loader(self) -> dict[str, Any]:
         """Augmented samples from one process on one core, as in every epoch after the first."""
-        dataset, experiment = self.dataset(), dataclasses.replace(self.experiment, epochs=10**6)
-        source = ImageSource(dataset.split("train"), experiment, cache_budget(experiment, 0, 1))
-        for index in range(len(source.filled)):
-            source.pixels(index)
-        stream = Batches(source, dataset.classes, experiment).stream(0, workers=0, pinned=False)
-        return {
-            "loader_images_per_s": 4
-            * experiment.batch_size
-            / np.median(self._times(lambda: [next(stream) for _ in range(4)]))
-        }
+        experiment = dataclasses.replace(self.experiment, epochs=10**6)
+        with tempfile.TemporaryDirectory() as scratch:
+            dataset = self.dataset or read_dataset(write_synthetic(Path(scratch), {"train": 64}, experiment.size))
+            source = ImageSource(dataset.split("train"), experiment, cache_budget(experiment, 0, 1))
+            for index in range(len(source.filled)):
+                source.pixels(index)
+            stream = Batches(source, dataset.classes, experiment).stream(0, workers=0, pinned=False)
+            seconds = np.median(self._times(lambda: [next(stream) for _ in range(4)]))
+        return {"loader_images_per_s": 4 * experiment.batch_size / seconds}
 
     def modules(self) -> dict[str, Any]:
         """Shares of one image's forward pass, without graphs. The paper's modules are also inside the parts above."""
@@ -168,9 +169,9 @@ class Benchmark:
     def _images(self, count: int) -> torch.Tensor:
         return self._pinned(torch.randint(256, (count, *self.experiment.size, 3), dtype=torch.uint8))
 
-    def _inference_times(self, batch: int, model: Detector | None = None) -> list[float]:
+    def _inference_times(self, batch: int) -> list[float]:
         settings, images = self.experiment, self._images(batch)
-        network = deploy(model or self._model(), self.runtime, bool(settings.compile), settings.cuda_graphs)
+        network = deploy(self._model(), self.runtime, bool(settings.compile), settings.cuda_graphs)
         return self._times(lambda: network(images))
 
     def _times(self, work: Callable[[], Any]) -> list[float]:

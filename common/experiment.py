@@ -122,11 +122,12 @@ class Experiment:
         require(numbers, "a finite number, not below 0", lambda value: 0 <= value < math.inf)
         require("epochs batch_size lr clip_norm ema_ramp", "above 0", lambda value: value > 0)
         require(
-            "mosaic mixup flip_horizontal flip_vertical hue shift required_recall",
+            "mosaic mixup flip_horizontal flip_vertical shift required_recall",
             "at most 1",
             lambda value: value <= 1,
         )
         require("zoom tile_overlap min_visible momentum ema_decay", "below 1", lambda value: value < 1)
+        require("hue", "at most 0.4", lambda value: value <= 0.4)
         require("tile", f"0, or at least {STRIDE}", lambda value: value == 0 or value >= STRIDE)
         require(
             "image_size",

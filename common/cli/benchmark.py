@@ -1,8 +1,6 @@
 """Measure an experiment's size, latency, throughput, training step, loader and evaluator, and what each module costs."""
 
 import argparse
-import functools
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -35,30 +33,20 @@ def main(arguments: argparse.Namespace) -> None:
 
     from common.benchmark import Benchmark
     from common.data.readers import read_dataset
-    from common.data.records import Dataset
     from common.data.splits import refuse_if_broken
-    from common.data.synthetic import CLASSES, write_synthetic
+    from common.data.synthetic import CLASSES
     from common.engine.runtime import Runtime
 
     runtime = Runtime.choose(experiment)
     result: dict[str, Any] = {"device": str(runtime), "torch": torch.__version__}
     result |= {"image_size": experiment.size, "batch_size": experiment.batch_size}
     print(f"{arguments.exp} on {runtime}; {experiment.size[0]}×{experiment.size[1]}, batch {experiment.batch_size}")
-    with tempfile.TemporaryDirectory() as scratch:
-
-        @functools.cache
-        def dataset() -> Dataset:
-            refuse_if_broken(
-                found := read_dataset(path or write_synthetic(Path(scratch), {"train": 64}, experiment.size))
-            )
-            return found
-
-        benchmark = Benchmark(
-            experiment, runtime, len(dataset().classes if path else CLASSES), dataset, arguments.seconds
-        )
-        for part in parts:
-            result |= (figures := getattr(benchmark, part)())
-            print(_as_text(figures), flush=True)
+    if dataset := read_dataset(path) if path else None:
+        refuse_if_broken(dataset)
+    benchmark = Benchmark(experiment, runtime, len(dataset.classes if dataset else CLASSES), dataset, arguments.seconds)
+    for part in parts:
+        result |= (figures := getattr(benchmark, part)())
+        print(_as_text(figures), flush=True)
     if arguments.json:
         write_json(arguments.json, result)
 

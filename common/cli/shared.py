@@ -48,9 +48,9 @@ def require_path(path: str | Path, what: str) -> Path:
     return found
 
 
-def split_settings(words: list[str]) -> tuple[list[str], list[str]]:
+def split_settings(words: list[str], what: str = "image, folder, glob or video") -> tuple[list[str], list[str]]:
     """Sources and key=value settings. A path that exists is a source, whatever it looks like."""
     settings = [word for word in words if re.fullmatch(r"\w+=[^/\\*]*", word) and not os.path.exists(word)]
     if len(settings) == len(words):
-        raise UserError("Name at least one image, folder, glob or video.")
+        raise UserError(f"Name at least one {what}.")
     return [word for word in words if word not in settings], settings

@@ -15,7 +15,6 @@ from common.data.source import ImageSource
 from common.experiment import Experiment
 
 Row = tuple[float, float, float, float, float]  # pixel xyxy and the class
-LEVELS = np.arange(256, dtype=np.float32)
 
 
 class Augmenter:
@@ -96,7 +95,8 @@ def recolour(image: np.ndarray, turn: float, saturation: float, brightness: floa
     """In place: turn the hue circle by a share, and scale saturation and value."""
     if (turn, saturation, brightness) == (0, 1, 1):
         return
-    table = np.stack([(LEVELS + 180 * turn).round() % 180, LEVELS * saturation, LEVELS * brightness], 1)
-    cv2.cvtColor(image, cv2.COLOR_RGB2HSV, dst=image)
-    cv2.LUT(image, table.clip(0, 255).round().astype(np.uint8)[None], dst=image)
-    cv2.cvtColor(image, cv2.COLOR_HSV2RGB, dst=image)
+    # An affine map is six times as fast as a lookup table. It can only add to the hue, which the way back wraps;
+    # reading the image as BGR mirrors the circle, and so turns it the other way.
+    there, back = (cv2.COLOR_RGB2HSV, cv2.COLOR_HSV2RGB) if turn >= 0 else (cv2.COLOR_BGR2HSV, cv2.COLOR_HSV2BGR)
+    affine = np.array([[1, 0, 0, 180 * abs(turn)], [0, saturation, 0, 0], [0, 0, brightness, 0]], np.float32)
+    cv2.cvtColor(cv2.transform(cv2.cvtColor(image, there, dst=image), affine, dst=image), back, dst=image)

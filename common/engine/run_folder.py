@@ -50,6 +50,11 @@ class RunFolder:
         return self.path / "best.pt"
 
     @property
+    def report(self) -> Path:
+        """Written last, so it also marks the run as finished."""
+        return self.path / "report.html"
+
+    @property
     def demo_data(self) -> Path:
         return self.path / "demo-data"
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.evaluation.matching import AREA_RANGES, IOU_THRESHOLDS, ClassMatches
+from common.evaluation.matching import AREA_RANGES, ClassMatches
 
 RECALL_POINTS = np.linspace(0, 1, 101)
 SCORE_GRID = np.linspace(0, 1, 1001)
@@ -18,14 +18,14 @@ def precision_at_recall_points(matches: ClassMatches, area: int = 0, weights: np
     weights = np.ones(matches.labelled.shape[1], np.int32) if weights is None else weights
     labelled = matches.labelled[area] @ weights
     if not labelled:
-        return np.full((len(IOU_THRESHOLDS), len(RECALL_POINTS)), np.nan)
+        return np.full((matches.hit.shape[1], len(RECALL_POINTS)), np.nan)
     # Precision peaks only at hits, so the curve is needed at the candidates alone.
     each, in_range, at = weights[matches.images], matches.in_range[area], matches.candidates
     others = each * in_range
     others[at] = 0
     hits = (matches.hit[area] * each[at]).cumsum(1)
     counted = others.cumsum()[at] + (matches.counted[area] * each[at]).cumsum(1)
-    envelope = np.zeros((len(IOU_THRESHOLDS), len(at) + 1))
+    envelope = np.zeros((len(hits), len(at) + 1))
     envelope[:, :-1] = np.maximum.accumulate((hits / counted.clip(1))[:, ::-1], 1)[:, ::-1]
     return np.array([row[np.searchsorted(found, RECALL_POINTS)] for row, found in zip(envelope, hits / labelled)])
 

@@ -44,10 +44,8 @@ def report_run(plan: Plan, run: RunFolder, dataset: Dataset, leaked: np.ndarray)
     report = full_report(dataset, experiment.validate_on, detections, leaked, thresholds)
     notes = ["DEMO: synthetic defects and a short schedule. These scores say nothing about real data."] * plan.demo
     notes.append("The checkpoint and its thresholds were chosen on this split, so its scores are a little optimistic.")
-    write_report(
-        path := run.path / "report.html", run.path.name, report, records, detections, run, notes, vars(experiment)
-    )
-    return path
+    write_report(run.report, run.path.name, report, records, detections, run, notes, vars(experiment))
+    return run.report
 
 
 def write_report(

@@ -9,7 +9,7 @@ from tests.helpers import learner_for, random_batch, tiny
 
 SETTINGS = {
     "ppfs": ["clip_norm=1e9"],
-    "ffmde": ["clip_norm=1e9", "cem=false", "denoising=0", "optimizer=sgd", "lr=0.01"],
+    "ffmde": ["clip_norm=1e9", "cem=false", "bbdes_stages=0", "denoising=0", "optimizer=sgd", "lr=0.01"],
 }
 
 

@@ -1,0 +1,198 @@
+"""From a checkpoint onwards, through the commands that users type."""
+
+import csv
+import dataclasses
+import json
+import re
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+from common.data.readers import read_dataset
+from common.engine.checkpoint import load_checkpoint
+from common.inference.predictor import Predictor
+from common.plots.fonts import legible
+from common.plots.gradcam import grad_cam
+from tests.helpers import ROOT, command, make, refusal
+
+
+def read(path):
+    return json.loads(path.read_text("utf-8"))
+
+
+def evaluate(tmp_path, *words):
+    assert command("evaluate", *words, "--json", tmp_path / "scores.json") == 0
+    return read(tmp_path / "scores.json")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("train --exp ppfs epoch=3", "Did you mean epochs"),
+        ("train --exp ppfs epochs=many", "whole number"),
+        ("train --exp ppfs scale=x", "one of n, s"),
+        ("train --exp ppfs image_size=200", "multiple of 32"),
+        ("train --exp ppfs lr=nan", "finite"),
+        ("train --exp ppfs --data absent", "no data set"),
+        ("train --exp ppfs --data=", "no data set"),
+        ("train --exp ppfs device=cuda:99", "no GPU 99"),
+        ("train --exp ppfs --resume", "no run to resume"),
+        ("train --exp ppsf", "Did you mean ppfs"),
+        ("evaluate --data .", "--weights or --detections"),
+        ("predict --weights absent.pt a.jpg", "no checkpoint"),
+        ("reproduce ppfs8", "Did you mean ppfs-8"),
+    ],
+)
+def test_mistakes_end_in_a_line_that_names_the_cure(words, cause, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cause in refusal(capsys, *words.split()) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("settings", [[], ["tile=64"]])
+def test_predict_and_evaluate_give_the_same_detections(settings, trained, easy_data, tmp_path):
+    weights = ["--weights", trained / "best.pt", *settings]
+    scores = evaluate(tmp_path, *weights, "--save-detections", tmp_path / "found.json")
+    assert evaluate(tmp_path, "--detections", tmp_path / "found.json", "--data", easy_data)["map"] == pytest.approx(
+        scores["map"]
+    )
+    assert command("predict", *weights, easy_data / "images/val", "--out", tmp_path / "out") == 0
+    thresholds = [own["threshold"] for own in scores["classes"].values()]
+    expected = [
+        [row["category_id"], row["score"], *row["bbox"][:2]]
+        for row in read(tmp_path / "found.json")
+        if row["score"] >= thresholds[row["category_id"]]
+    ]
+    entries = read(tmp_path / "out/predictions.json")
+    predicted = [
+        [own["category_id"], own["score"], *own["box"][:2]] for entry in entries for own in entry["detections"]
+    ]
+    assert len(expected) > 10
+    np.testing.assert_allclose(predicted, expected, atol=0.006)
+    for record, entry in zip(read_dataset(tmp_path / "out").splits["train"], entries):  # the YOLO files read back
+        np.testing.assert_allclose(
+            record.boxes, np.reshape([own["box"] for own in entry["detections"]], (-1, 4)), atol=0.01
+        )
+
+
+def test_evaluate_repeats_the_score_that_chose_the_checkpoint(trained, tmp_path):
+    stored = load_checkpoint(trained / "best.pt").metrics
+    assert evaluate(tmp_path, "--weights", trained / "best.pt", "device=cpu")["map"] == pytest.approx(
+        stored["map"], abs=1e-9
+    )
+
+
+def test_classes_are_matched_by_name(trained, easy_data, tmp_path, capsys):
+    data = shutil.copytree(easy_data, tmp_path / "data")
+    for path in data.glob("labels/*/*"):
+        path.write_text(re.sub(r"(?m)^\d", lambda digit: str(2 - int(digit[0])), path.read_text()))
+    make(data, {"data.yaml": "names: [Rust, HOLE, dent]"})
+    weights = ["--weights", trained / "best.pt"]
+    assert evaluate(tmp_path, *weights, "--data", data)["map"] == pytest.approx(evaluate(tmp_path, *weights)["map"])
+    make(data, {"data.yaml": "names: [crack, hole, dent]"})
+    assert "does not know crack" in refusal(capsys, "evaluate", *weights, "--data", data)
+
+
+def test_a_required_recall_is_met_and_stored(trained, tmp_path):
+    scores = evaluate(
+        tmp_path, "--weights", trained / "best.pt", "required_recall=0.9", "--calibrate", tmp_path / "new.pt"
+    )
+    assert all(own["recall"] >= 0.9 for own in scores["classes"].values())
+    assert Predictor.load(tmp_path / "new.pt").thresholds == [own["threshold"] for own in scores["classes"].values()]
+
+
+def test_namesakes_videos_and_an_unreadable_file(trained, easy_data, tmp_path, capsys):
+    image = cv2.imread(str(easy_data / "images/val/val_0001.jpg"))
+    folder = make(
+        tmp_path / "in", {"x/a.jpg": image, "y/a.jpg": image, "y/a.png": image, "bad.jpg": b"?", "bad.mp4": b"?"}
+    )
+    video = cv2.VideoWriter(str(folder / "v.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 10, image.shape[1::-1])
+    for _ in range(5):
+        video.write(image)
+    video.release()
+    out = tmp_path / "out"
+    assert command("predict", "--weights", trained / "best.pt", folder, f"{folder}/*/*.jpg", "--out", out) == 1
+    assert "bad.jpg" in capsys.readouterr().err and len(list(out.glob("images/*/*.jpg"))) == 3
+    assert [bool(entry.get("error")) for entry in read(out / "predictions.json")] == [True] * 2 + [False] * 8
+    assert cv2.VideoCapture(str(out / "images/v.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 5
+    assert "never overwritten" in refusal(capsys, "predict", "--weights", trained / "best.pt", folder, "--out", out)
+
+
+def test_users_names_stay_text_in_pages_and_spreadsheets(trained, easy_data, tmp_path):
+    names = ["=1+1", "<script>$\\x$", "锈蚀"]
+    dataclasses.replace(load_checkpoint(trained / "best.pt"), classes=names).save(tmp_path / "odd.pt")
+    data = make(shutil.copytree(easy_data, tmp_path / "data"), {"data.yaml": json.dumps({"names": names})})
+    evaluate(tmp_path, "--weights", tmp_path / "odd.pt", "--data", data, "--report", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "<script>" not in page and "&lt;script&gt;" in page and "锈蚀" in page
+    assert all(source.startswith("data:") for source in re.findall(r'src="([^"]*)', page))
+    assert command("predict", "--weights", tmp_path / "odd.pt", data / "images/val", "--out", tmp_path / "out") == 0
+    with (tmp_path / "out/predictions.csv").open(encoding="utf-8-sig") as file:
+        assert {row["class"] for row in csv.DictReader(file)} - {""} == {"'=1+1", *names[1:]}
+
+
+def test_a_name_that_no_font_has_gets_a_stand_in():
+    assert legible("\U0010fffd A7", "class 2")[0] == "class 2 A7" and legible("Ржавчина", "class 2")[0] == "Ржавчина"
+
+
+@pytest.mark.parametrize("run", ["trained", "detr_run"])
+def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp_path, capsys):
+    onnx = pytest.importorskip("onnx")
+    weights, exported = request.getfixturevalue(run) / "best.pt", tmp_path / "model.onnx"
+    assert command("export", "--weights", weights, "--out", exported) == 0
+    assert not {"DFT", "STFT"} & {node.op_type for node in onnx.load(exported).graph.node}
+    assert str(ROOT).encode() not in exported.read_bytes()
+    original = evaluate(tmp_path, "--weights", weights, "precision=fp32", "device=cpu")
+    scores = evaluate(tmp_path, "--weights", exported, "--data", load_checkpoint(weights).experiment.data)
+    assert scores["map50"] == pytest.approx(original["map50"], abs=1e-3)
+    assert Predictor.load(exported).thresholds == Predictor.load(weights).thresholds
+    assert "Export it again" in refusal(capsys, "evaluate", "--weights", exported, "image_size=256")
+
+
+@pytest.mark.parametrize(
+    ("run", "own"), [("trained", {"spectral-masks", "gates", "edges"}), ("detr_run", {"receptive-field"})]
+)
+def test_explain_draws_each_papers_figures(run, own, request, easy_data, tmp_path):
+    weights = request.getfixturevalue(run) / "best.pt"
+    assert command("explain", "--weights", weights, easy_data / "images/val", "--out", tmp_path) == 0
+    assert {path.stem for path in tmp_path.glob("*.png")} == own | {"grad-cam"}
+
+
+def test_grad_cam_peaks_at_the_defect(trained, easy_data):
+    model, inside = load_checkpoint(trained / "best.pt").build_model(), []
+    for record in (record for record in read_dataset(easy_data).splits["val"] if len(record.labels) == 1):
+        image = cv2.copyMakeBorder(cv2.imread(str(record.path)), 8, 8, 0, 0, cv2.BORDER_CONSTANT, value=(114,) * 3)
+        heat = grad_cam(model, torch.from_numpy(image[..., ::-1].copy()).permute(2, 0, 1) / 255)[0]
+        (y, x), (x0, y0, x1, y1) = divmod(int(heat.argmax()), 96), record.boxes[0]
+        inside.append(x0 - 4 <= x <= x1 + 4 and y0 - 4 <= y - 8 <= y1 + 4)
+    assert np.mean(inside) > 0.6
+
+
+def test_benchmark_gives_the_promised_keys(tmp_path):
+    parts = "size,latency,throughput,step,loader,modules"
+    words = [
+        "--exp",
+        "ppfs",
+        "--only",
+        parts,
+        "--seconds",
+        0,
+        "--json",
+        tmp_path / "b.json",
+        "image_size=64",
+        "batch_size=2",
+    ]
+    assert command("benchmark", *words) == 0
+    figures = read(tmp_path / "b.json")
+    assert figures["parameters"] == 9_810_068 and figures["flops"] == 2 * figures["multiply_adds"]
+    assert min(figures[key] for key in ("latency_ms", "train_images_per_s", "loader_images_per_s")) > 0
+    assert 0 < figures["modules"]["FSF"]["share"] < figures["modules"]["neck"]["share"] < 1
+
+
+def test_ultralytics_weights_score_as_they_did_there(real_data, tmp_path):
+    scores = evaluate(
+        tmp_path, "--weights", real_data("peer-yolo12n-neu.pt"), "--data", real_data("NEU-DET"), "image_size=224"
+    )
+    assert scores["map50"] == pytest.approx(0.581, abs=0.01)

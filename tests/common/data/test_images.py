@@ -1,0 +1,50 @@
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from common.data.images import UnreadableImage, read_image, read_size, write_image
+from tests.helpers import make, texture
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_is_applied_to_pixels_and_size(orientation, suffix, tmp_path):
+    exif, image = Image.Exif(), Image.fromarray(texture(0))
+    exif[274] = orientation
+    image.save(
+        path := tmp_path / f"a{suffix}", exif=exif, quality=100, subsampling=0, lossless=True
+    ) if suffix != ".tif" else image.save(path := tmp_path / "a.tif", exif=exif)
+    image.info["exif"] = exif.tobytes()
+    upright = np.asarray(ImageOps.exif_transpose(image))
+    assert read_size(path) == upright.shape[:2] and np.abs(read_image(path) - upright.astype(int)).mean() < 2
+
+
+@pytest.mark.parametrize(
+    "name", ["L.png", "P.png", "RGBA.png", "LA.png", "1.png", "RGB.BMP", "P.bmp", "RGB.TIFF", "CMYK.jpg"]
+)
+def test_every_mode_becomes_rgb(name, tmp_path):
+    Image.fromarray(texture(0)).convert(name.partition(".")[0]).save(tmp_path / name)
+    assert np.abs(read_image(tmp_path / name) - np.asarray(Image.open(tmp_path / name).convert("RGB"), int)).max() <= 2
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("bits", [8, 12, 16])
+def test_sixteen_bit_files_keep_their_contrast(bits, channels, suffix, tmp_path):
+    pixels = texture(0)[..., :channels]
+    make(tmp_path, {f"a{suffix}": pixels.astype(np.uint16) << (bits - 8)})
+    assert (read_image(tmp_path / f"a{suffix}") == pixels[..., ::-1]).all()
+
+
+def test_any_unicode_path_is_written_and_read(tmp_path):
+    write_image(path := tmp_path / "数据 é🔩" / "缺陷0001.png", texture(0))
+    assert (read_image(path) == texture(0)).all()
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+def test_a_truncated_file_is_named_and_left_as_it_is(suffix, tmp_path):
+    content = cv2.imencode(suffix, texture(0, (200, 200)))[1].tobytes()[:-2000]
+    with pytest.raises(UnreadableImage, match=f"cut{suffix}"):
+        read_image(make(tmp_path, {f"cut{suffix}": content}) / f"cut{suffix}")
+    assert (tmp_path / f"cut{suffix}").read_bytes() == content

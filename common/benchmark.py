@@ -67,12 +67,15 @@ class Benchmark:
     def step(self) -> dict[str, Any]:
         """Transfer, forward, loss, backward, clipping, update and EMA, with four boxes an image and no loading."""
         experiment = dataclasses.replace(self.experiment, images_per_step=0, compile=bool(self.experiment.compile))
+        if self.runtime.on_gpu:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.runtime.device)
         learner = Learner(self._model(), Schedule(experiment, 10**6), self.runtime)
         corners = np.random.default_rng(0).uniform(0.05, 0.45, (experiment.batch_size, 4, 4)) + [0, 0, 0.5, 0.5]
         rows = np.pad(corners * (experiment.size[::-1] * 2), ((0, 0), (0, 0), (0, 1)))
         batch = Batch(self._images(experiment.batch_size), Targets(*map(self._pinned, pad_targets(rows.tolist()))))
         in_a_row = 10 if self.runtime.on_gpu else 1  # as in a run, the host may get ahead of the device
-        seconds = np.median(self._times(lambda: [learner.step(batch, 1) for _ in range(in_a_row)])) / in_a_row
+        seconds = float(np.median(self._times(lambda: [learner.step(batch, 1) for _ in range(in_a_row)]))) / in_a_row
         result = {"train_step_ms": 1e3 * seconds, "train_images_per_s": experiment.batch_size / seconds}
         if self.runtime.on_gpu:
             result["peak_memory_gb"] = torch.cuda.max_memory_reserved(self.runtime.device) / 2**30

@@ -27,6 +27,7 @@ PPFS_10 = [
     Row("YOLO12s", "yolo12s", scores(95.6, 93.8), TRANSFER, fine_tunes=True),
     Row("PPFS-YOLO", "ppfs_full", scores(93.6, 91.9), TRANSFER, fine_tunes=True),
 ]
+# The paper shows its sweep only as a figure, so these values are our own.
 SWEEP = {
     "physics_weight": (0.1, 0.25, 1.0, 2.0),
     "lr_boost": (1, 3, 10),

@@ -66,7 +66,7 @@ class BBDES(Foldable):
 def ring(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
     """Pad by one pixel with what `norm` makes of zero. Padding with zeros would fold wrongly at the border."""
     value = norm_as_affine(norm)[1].detach().to(x.dtype)[:, None, None]
-    return torch.addcmul(F.pad(x, (1, 1, 1, 1)), value, _border(*x.shape[-2:], x.device, x.dtype))
+    return torch.addcmul(F.pad(x, (1, 1, 1, 1)), value, _border(x.shape[2], x.shape[3], x.device, x.dtype))
 
 
 @constant

@@ -39,7 +39,7 @@ def figures(model: Detector, images: Tensor, other: Detector | None) -> dict[str
         for ax, level in zip(row, (2, 5)):
             field = receptive_field(own, images, level)
             ranked = field.flatten().sort(descending=True).values.cumsum(0)
-            ax.imshow(field.sqrt(), "viridis")
+            ax.imshow(field.sqrt().numpy(), "viridis")
             ax.set_title(
                 f"C{level}, {name}\n90% of it lies on {int((ranked < 0.9 * ranked[-1]).sum())} pixels", size=10
             )

@@ -1,4 +1,4 @@
-"""The other YOLOs of the PPFS-YOLO paper's Table 6: YOLOv8, YOLO11 and YOLOv10. Nothing in the main model needs them."""
+"""The other YOLOs of the PPFS-YOLO paper's Table 6: YOLOv8, YOLO11 and YOLOv10. The main model needs none."""
 
 import copy
 from collections.abc import Callable, Sequence

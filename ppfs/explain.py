@@ -28,21 +28,21 @@ def figures(model: Detector, images: Tensor) -> dict[str, Figure]:
         hook.remove()
     result = {}
     if fsfs:
-        result["spectral-masks"] = _masks(fsfs)
+        result["spectral-masks"] = _masks(fsfs, {place: seen[fsf.gate][1].shape[-2:] for place, fsf in fsfs.items()})
         result["gates"] = _gates({place: seen[fsf.gate][1] for place, fsf in fsfs.items()}, images[0])
     if fims:
         result["edges"] = _edges({place: seen[fim.predictor] for place, fim in fims.items()}, images[0])
     return result
 
 
-def _masks(fsfs: dict[str, FSF]) -> Figure:
+def _masks(fsfs: dict[str, FSF], sizes: dict[str, torch.Size]) -> Figure:
+    """As they apply at this input size."""
     figure, [axes] = panels(1, len(fsfs), 3.7, 4.4)
     for ax, (place, fsf) in zip(axes, fsfs.items()):
-        mask = np.fft.fftshift(fsf.mask.detach().numpy(), 0)
-        reach, (rows, columns) = max(np.abs(mask - 1).max(), 1e-3), mask.shape
-        half_x, half_y = 0.25 / (columns - 1), 0.5 / rows
-        extent = (-half_x, 0.5 + half_x, -0.5 - half_y, 0.5 - half_y)
-        figure.colorbar(ax.imshow(mask, "RdBu_r", vmin=1 - reach, vmax=1 + reach, extent=extent, origin="lower"))
+        height, width = sizes[place]
+        mask = np.fft.fftshift(fsf.mask_for(height, width).detach().numpy(), 0)
+        x, y, reach = np.fft.rfftfreq(width), np.fft.fftshift(np.fft.fftfreq(height)), max(np.abs(mask - 1).max(), 1e-3)
+        figure.colorbar(ax.pcolormesh(x, y, mask, cmap="RdBu_r", vmin=1 - reach, vmax=1 + reach))
         ax.set(title=f"{place}: {mask.mean():.3f} ± {mask.std():.3f}", xlabel="horizontal", ylabel="vertical")
     figure.suptitle("Learned spectral masks, by frequency in cycles a cell; 1 passes a frequency unchanged")
     return figure
@@ -52,9 +52,9 @@ def _gates(gates: dict[str, Tensor], image: Tensor) -> Figure:
     figure, (maps, histograms) = panels(2, 1 + len(gates), 3.2, 2.8)
     _show_input(image, maps[0], histograms[0])
     for (place, alpha), above, below in zip(gates.items(), maps[1:], histograms[1:]):
-        figure.colorbar(above.imshow(alpha[0].mean(0)))
+        figure.colorbar(above.imshow(alpha[0].mean(0).numpy()))
         above.set(title=f"{place}: mean {alpha.mean():.3f}", xticks=[], yticks=[])
-        below.hist(alpha.flatten().numpy(), 50, (0, 1))
+        below.hist(alpha.flatten().numpy(), 50, range=(0, 1))
         below.set(xlabel="α over all images and channels", yticks=[])
     figure.suptitle("FSF's gate α: 1 keeps the spatial path, 0 the frequency path")
     return figure
@@ -65,13 +65,13 @@ def _edges(maps: dict[str, tuple[Tensor, Tensor]], image: Tensor) -> Figure:
     _show_input(image, priors[0], predictions[0])
     for (place, (features, edges)), above, below in zip(maps.items(), priors[1:], predictions[1:]):
         for ax, name, values in ((above, "prior P", edge_prior(features)), (below, "predicted Q", edges)):
-            figure.colorbar(ax.imshow(values[0].mean(0), "magma"))
+            figure.colorbar(ax.imshow(values[0].mean(0).numpy(), "magma"))
             ax.set(title=f"{place}: {name}", xticks=[], yticks=[])
     figure.suptitle("FIM's Sobel prior and its prediction of it, averaged over the channels")
     return figure
 
 
 def _show_input(image: Tensor, ax: Axes, blank: Axes) -> None:
-    ax.imshow(image.permute(1, 2, 0))
+    ax.imshow(image.permute(1, 2, 0).numpy())
     ax.axis("off")
     blank.axis("off")

@@ -24,11 +24,12 @@ class FSF(nn.Module):
         assert self.gate.bias is not None
         nn.init.constant_(self.gate.bias, gate_bias)  # Eq. 6
 
+    def mask_for(self, height: int, width: int) -> Tensor:
+        """Interp(M_f). Our reading: it covers the unshifted half spectrum, (H, W/2 + 1)."""
+        return F.interpolate(self.mask[None, None], (height, width // 2 + 1), mode="bilinear")[0, 0]
+
     def forward(self, spatial: Tensor) -> Tensor:
-        height, width = spatial.shape[-2:]
-        # Our reading: the mask covers the unshifted half spectrum.
-        mask = F.interpolate(self.mask[None, None], (height, width // 2 + 1), mode="bilinear")[0, 0]
-        filtered = filter_spectrum(spatial, mask)  # Eqs. 1-3 ...
+        filtered = filter_spectrum(spatial, self.mask_for(*spatial.shape[-2:]))  # Eqs. 1-3 ...
         frequency = filtered * self.channel_scale.to(filtered.dtype)[:, None, None]  # ... S_c commutes with them
         alpha = self.gate(self.squeeze(torch.cat([spatial, frequency], 1))).sigmoid()  # Eq. 4
         return torch.lerp(frequency, spatial.to(frequency.dtype), alpha)  # Eq. 5

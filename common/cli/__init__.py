@@ -25,7 +25,7 @@ def run(command: str, words: Sequence[str] | None = None, program: str | None = 
     parser = argparse.ArgumentParser(
         program, description=module.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.error = lambda message: parser.exit(2, f"error: {message}. See --help.\n")  # type: ignore[assignment]
+    parser.error = lambda message: parser.exit(2, f"error: {message}. See --help.\n")  # type: ignore[method-assign]
     module.add_arguments(parser)
     arguments = parser.parse_intermixed_args(words)
     for stream in (sys.stdout, sys.stderr):  # a class or file name must not crash a console that cannot show it

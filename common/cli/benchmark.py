@@ -1,4 +1,4 @@
-"""Measure an experiment's size, latency, throughput, training step, loader and evaluator, and what each module costs."""
+"""Measure an experiment's size, latency, throughput, step, loader and evaluator, and each module's cost."""
 
 import argparse
 from pathlib import Path

@@ -16,8 +16,8 @@ from common.tables import load_table
 from common.text import csv_table, latex_table, markdown_table, markdown_text
 
 METHOD = (
-    "± is the standard deviation over seeds. The interval over images is a paired bootstrap of {} resamples; that over "
-    "seeds is Welch's. A verdict needs the difference to clear both together, and allows nothing for the number of rows."
+    "± is the standard deviation over seeds. The interval over images is a paired bootstrap of {} resamples; "
+    "that over seeds is Welch's. A verdict must clear both together; it allows nothing for the number of rows."
 )
 
 
@@ -77,9 +77,7 @@ def main(arguments: argparse.Namespace) -> None:
     )
 
     notes = [table.title + "."] if table else []
-    notes.append(
-        f"{dataset.root.name}, {split}: {len(records)} images, {leaked.sum()} with a near-duplicate in an earlier split."
-    )
+    notes.append(f"{dataset.root.name}, {split}: {len(records)} images, {leaked.sum()} of them leaked.")
     notes += [f"Shrunk, and so not the paper's protocol: {' '.join(shrunk)}."] * bool(shrunk)
     notes += ["DEMO: synthetic data."] * any(plan.demo for plan in plans)
     notes += ["This split also chose the checkpoints."] * any(plan.experiment.validate_on == split for plan in plans)

@@ -54,9 +54,8 @@ def main(arguments: argparse.Namespace) -> int:
             images, flagged = images + 1, flagged + bool(prediction.names)
     if not images:
         raise UserError("None of the files could be read.")
-    counts = ", ".join(f"{name} {count}" for name, count in found.most_common())
-    print(
-        f"Defects in {flagged} of {images} images{f' ({counts})' if counts else ''}; {images / (time.perf_counter() - started):.0f} images/s."
-    )
+    counts = "".join(f"\n  {name}: {count}" for name, count in found.most_common())
+    rate = images / (time.perf_counter() - started)
+    print(f"Defects in {flagged} of {images} images, at {rate:.0f} images/s.{counts}")
     print(f"Wrote {out}" + (f". {unreadable} files could not be read." if unreadable else ""))
     return int(unreadable > 0)

@@ -73,7 +73,7 @@ def _suspect_classes(counts: dict[str, int], where: str) -> list[Problem]:
             detail = f"'{rare}' ({counts[rare]} boxes) looks like a misspelling of '{common}' ({counts[common]})."
             problems.append(Problem("suspect class", where, detail))
     for name, count in counts.items():
-        if count <= 2 and count * 200 < sum(counts.values()):
+        if 0 < count <= 2 and count * 200 < sum(counts.values()):
             problems.append(Problem("suspect class", where, f"'{name}' has only {count} boxes."))
     return problems
 

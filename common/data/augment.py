@@ -69,12 +69,13 @@ class Augmenter:
         if x0 >= x1 or y0 >= y1:
             return []
         pixels = self.source.pixels(item)
-        columns, shown_x, x, width = _crop(pixels.shape[1], x, w, x0, x1)
-        lines, shown_y, y, height = _crop(pixels.shape[0], y, h, y0, y1)
-        cv2.resize(pixels[lines, columns], (shown_x, shown_y), dst=out[y0:y1, x0:x1])
+        columns, start_x, width = _crop(pixels.shape[1], x, w, x0, x1)
+        lines, start_y, height = _crop(pixels.shape[0], y, h, y0, y1)
+        cv2.resize(pixels[lines, columns], (x1 - x0, y1 - y0), dst=out[y0:y1, x0:x1])
         rows = []
         for left, top, right, bottom, label in self.source.labels(item).tolist():
-            left, top, right, bottom = x + left * width, y + top * height, x + right * width, y + bottom * height
+            left, right = start_x + left * width, start_x + right * width
+            top, bottom = start_y + top * height, start_y + bottom * height
             box = max(left, x0), max(top, y0), min(right, x1), min(bottom, y1)
             visible = max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
             if visible > self.experiment.min_visible * (right - left) * (bottom - top):  # thin boxes stay
@@ -82,13 +83,13 @@ class Augmenter:
         return rows
 
 
-def _crop(pixels: int, start: int, length: int, low: int, high: int) -> tuple[slice, int, float, float]:
-    """Along one axis: the whole pixels that show between `low` and `high`, the length that they are resized to, and
-    the start and length that this gives the image. Rounding moves the image a little; its boxes move with it."""
+def _crop(pixels: int, start: int, length: int, low: int, high: int) -> tuple[slice, float, float]:
+    """Along one axis: the whole pixels that show between `low` and `high`, and the start and length that this gives
+    the image. Rounding moves the image a little; its boxes move with it."""
     first = min(math.floor((low - start) * pixels / length), pixels - 1)
     last = max(math.ceil((high - start) * pixels / length), first + 1)
     scale = (high - low) / (last - first)
-    return slice(first, last), high - low, low - first * scale, pixels * scale
+    return slice(first, last), low - first * scale, pixels * scale
 
 
 def recolour(image: np.ndarray, turn: float, saturation: float, brightness: float) -> None:

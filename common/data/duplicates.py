@@ -80,7 +80,9 @@ def _same_picture(a: np.ndarray, b: np.ndarray) -> bool:
         return float(np.vdot(x, y) / (np.sqrt(np.vdot(x, x) * np.vdot(y, y)) + 1e-6))
 
     def detail(x: np.ndarray) -> np.ndarray:
-        return x - cv2.blur(x, (5, 5))
+        # What runs the whole length of the picture, as the edge of a strip does, is the same in every frame.
+        fine = x - cv2.blur(x, (5, 5))
+        return fine - fine.mean(0) - fine.mean(1, keepdims=True)
 
     first, second = a.astype(np.float32), b.astype(np.float32)
     poses = [np.rot90(side, turns) for side in (second, second.T) for turns in range(4)]

@@ -55,13 +55,13 @@ KOLEKTOR = Preset(name="KolektorSDD2", classes=("defect",), held_out={"val": 333
 
 
 def recognise(names: Iterable[str]) -> Preset:
-    """The preset that knows all of these names and has most of its classes among them.
+    """The preset that knows all of these names and has all of its classes among them.
 
     Someone's own set of `scratches` and `inclusion` is not NEU-DET; GC10-DET's numbered pinyin is unmistakable.
     """
     names = set(names)
     for preset in (NEU_DET, GC10_DET, CONTAINER):
         present = {preset.canonical(name) for name in names} & set(preset.classes)
-        if preset.covers(names) and len(present) >= (1 if preset is GC10_DET else len(preset.classes) - 1):
+        if preset.covers(names) and len(present) >= (1 if preset is GC10_DET else len(preset.classes)):
             return preset
     return GENERIC

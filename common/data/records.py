@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from common.errors import UserError
 
@@ -25,7 +26,7 @@ class Record:
     image_id: int | str = ""  # its name in a COCO results file
 
     @classmethod
-    def of(cls, path: Path, size: tuple[int, int], boxes: Sequence = (), labels: Sequence[int] = ()) -> "Record":
+    def of(cls, path: Path, size: tuple[int, int], boxes: ArrayLike = (), labels: ArrayLike = ()) -> "Record":
         corners = np.array(boxes, np.float64).reshape(-1, 4)
         areas = (corners[:, 2:] - corners[:, :2]).prod(1)
         return cls(path, size, corners, np.array(labels, np.int64), np.zeros(len(corners), bool), areas)

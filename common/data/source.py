@@ -68,7 +68,7 @@ class ImageSource:
 
 
 def cache_budget(experiment: Experiment, workers: int, local_ranks: int) -> int:
-    """`cache_gb` in bytes, held to a third of the memory, and to half of the shared memory, which Docker keeps small."""
+    """`cache_gb` in bytes, held to a third of the memory, and to half of /dev/shm, which Docker keeps small."""
     limits = [experiment.cache_gb * 2**30]
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3 / local_ranks)

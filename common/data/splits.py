@@ -24,7 +24,7 @@ class Twins:
     @classmethod
     def find(cls, dataset: Dataset) -> "Twins":
         paths = list(dict.fromkeys(record.path for records in dataset.splits.values() for record in records))
-        families = find_duplicates(paths, dataset.problems) if paths else (np.empty(0), np.empty(0))
+        families = find_duplicates(paths, dataset.problems) if paths else (np.empty(0, int),) * 2
         return cls(*(dict(zip(paths, numbers.tolist())) for numbers in families))
 
     def earlier_twins(self, dataset: Dataset, split: str) -> list[Record | None]:

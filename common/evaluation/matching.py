@@ -47,8 +47,10 @@ def match(records: Sequence[Record], detections: Sequence[Detections], num_class
         own, ranks = own[ranks < MAX_DETECTIONS], ranks[ranks < MAX_DETECTIONS]
         found = boxes.take(own, 0).astype(np.float64)
         ignored = crowd | ~_in_range(areas)
-        pairs = _overlapping_pairs(images[own], found, truth_images, truth_boxes, crowd, len(records))
-        candidates, matched, hit = _match_greedily(*pairs, images[own], crowd, ignored)
+        detection, truth_row, iou = _overlapping_pairs(
+            images[own], found, truth_images, truth_boxes, crowd, len(records)
+        )
+        candidates, matched, hit = _match_greedily(detection, truth_row, iou, images[own], crowd, ignored)
         in_range = _in_range(_areas(found))
         counted = hit | (~matched & in_range[:, None, candidates])
         labelled = np.array([np.bincount(truth_images[~row], minlength=len(records)) for row in ignored])

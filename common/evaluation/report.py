@@ -116,7 +116,8 @@ def _image(content: bytes, kind: str, description: str) -> str:
 
 def _gallery(heading: str, pictures: list[tuple[np.ndarray, str]], style: str = "gallery") -> str:
     figures = (
-        f"<figure>{_image(encode_image(picture, '.jpg'), 'jpeg', caption)}<figcaption>{escape(caption)}</figcaption></figure>"
+        f"<figure>{_image(encode_image(picture, '.jpg'), 'jpeg', caption)}"
+        f"<figcaption>{escape(caption)}</figcaption></figure>"
         for picture, caption in pictures
     )
     return f"<h2>{heading}</h2><div class='{style}'>{''.join(figures)}</div>" if pictures else ""

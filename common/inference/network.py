@@ -48,7 +48,7 @@ def deploy(model: Detector, runtime: Runtime, compiled: bool = False, graphs: bo
 
 
 def select(boxes: Tensor, scores: Tensor, nms_iou: float | None, min_score: float = MIN_SCORE) -> list[Tensor]:
-    """For each image, rows of (x0, y0, x1, y1, score, class) on the host, best first. A box may have several classes."""
+    """For each image, rows of (x0, y0, x1, y1, score, class) on the host, best first. A box may repeat by class."""
     classes = scores.shape[-1]
     rows = []
     for image_boxes, image_scores in zip(boxes.cpu(), scores.flatten(1).cpu()):

@@ -120,7 +120,7 @@ class Predictor:
         return load_predictor(Path(weights), own, lambda experiment: dataclasses.replace(experiment, **settings))[0]
 
     def __call__(self, source: Source, threshold: float | None = None) -> Iterator[Prediction]:
-        """A prediction for each image or video frame, lazily and in order, at the stored thresholds or the given one."""
+        """A prediction for each image or video frame, lazily and in order, at the stored thresholds by default."""
         if threshold is not None and not 0 <= threshold <= 1:
             raise UserError(f"The threshold must lie between 0 and 1, not {threshold}.")
         thresholds = self.thresholds if threshold is None else [threshold] * len(self.classes)

@@ -21,7 +21,7 @@ def legible(name: str, stand_in: str) -> tuple[str, str]:
     for path in sorted(findSystemFonts()):
         if "lastresort" not in path.lower() and _covers(path, name):
             return name, path
-    return f"{stand_in} {''.join(letter for letter in name if _covers(BUNDLED, letter))}".strip(), BUNDLED
+    return " ".join([stand_in, *"".join(letter for letter in name if _covers(BUNDLED, letter)).split()]), BUNDLED
 
 
 def _covers(path: str, text: str) -> bool:

@@ -31,9 +31,9 @@ def grad_cam_figure(model: Detector, images: Tensor, classes: list[str]) -> Figu
     for image, (above, below) in zip(images, axes.T):
         heat, label, score = grad_cam(model, image)
         for ax in (above, below):
-            ax.imshow(image.permute(1, 2, 0))
+            ax.imshow(image.permute(1, 2, 0).numpy())
             ax.axis("off")
-        below.imshow(heat, cmap="inferno", alpha=0.6)
+        below.imshow(heat.numpy(), cmap="inferno", alpha=0.6)
         show_names([below.title], [f"{classes[label]} {score:.2f}"], first=label)
     figure.suptitle("Grad-CAM for each image's best class")
     return figure

@@ -19,7 +19,7 @@ MASK_FOLDERS = {"mask", "masks", "gt"}
 
 
 def list_files(folder: Path) -> list[Path]:
-    """Every file below a folder, sorted, following links; hidden files, archivers' leftovers and our own output aside."""
+    """Every file below a folder, sorted, following links; not hidden files, archive leftovers or our output."""
 
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}.")

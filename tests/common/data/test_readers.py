@@ -202,7 +202,7 @@ def test_gc10s_typos_and_twice_filed_images(tmp_path):
         "2/b.jpg": None,
         "lable/a.xml": xml("10_yaozhed", "d", "1_chongkong"),
     }
-    dataset = read_dataset(make(tmp_path, files | {"1/c.jpg": None}))
+    dataset = read_dataset(make(tmp_path, files | {"1/c.jpg": None, "lable/b.xml": xml()}))
     assert len(dataset.classes) == 10 and [record.labels.tolist() for record in dataset.splits["train"]] == [
         [9, 0],
         [],

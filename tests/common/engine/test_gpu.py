@@ -70,7 +70,7 @@ def test_a_run_on_nccl_with_workers_resumes_and_predicts_as_on_the_cpu(easy_data
     words = ["--exp", "ppfs", "--data", easy_data, "--out", tmp_path / "run", *TINY["ppfs"], "device=auto", "workers=2"]
     words += ["image_size=96", "batch_size=8", "mosaic=0", "mixup=0", "zoom=0.1"]
     subprocess.run([*launch, *words, "epochs=3"], check=True, timeout=200)
-    subprocess.run([*launch, *words, "epochs=20", "--resume"], check=True, timeout=200)
+    subprocess.run([*launch, *words, "epochs=14", "--resume"], check=True, timeout=200)
     assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])["map50"] > 0.5
     paths = sorted((easy_data / "images/val").iterdir())
     gpu, cpu = (

@@ -3,15 +3,15 @@
 from ppfs.experiment import PPFSExperiment
 
 experiment = PPFSExperiment(
-    architecture="yolo11",
+    architecture="yolov8",
     scale="n",
     fsf=False,
     fim=False,
     data_priors=True,
-    image_size=192,
-    epochs=15,
+    image_size=160,
+    epochs=45,
     optimizer="muon",
-    lr=0.004,
+    lr=0.006,
     momentum=0.9,
     weight_decay=0.05,
     images_per_step=0,
@@ -20,6 +20,8 @@ experiment = PPFSExperiment(
     ema_horizon=0.05,
     mosaic=0.0,
     mixup=0.0,
-    zoom=0.25,
+    zoom=0.1,
+    shift=0.05,
+    brightness=0.2,
     flip_vertical=0.5,
 )

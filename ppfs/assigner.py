@@ -52,5 +52,6 @@ def assign(
 
 def _best(alignment: Tensor, allowed: Tensor, count: int) -> Tensor:
     """Marks each box's `count` best allowed cells."""
-    cells = torch.where(allowed, alignment, -1).topk(count, sorted=False).indices
+    tie_break = torch.linspace(1e-30, 0, alignment.shape[2], device=alignment.device)  # the same on every device
+    cells = torch.where(allowed, alignment + tie_break, -1).topk(count, sorted=False).indices
     return torch.zeros_like(allowed).scatter_(2, cells, True) & allowed

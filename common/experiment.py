@@ -34,6 +34,7 @@ class Experiment:
     required_recall: float = 0.0  # each class's threshold has the best F1 among those with this recall
     split_seed: int = 0  # seeds the splits that we cut, apart from `seed` so that all seeds share them
     image_size: int | tuple[int, int] = 640  # a side, or HEIGHTxWIDTH; multiples of 32
+    bit_depth: int | None = None  # how many bits 16-bit images use; auto finds it in the training data and keeps it
     stretch: bool = False  # stretch images to that size instead of padding them
     tile: int = 0  # cut images into tiles of this many pixels a side; 0 keeps them whole
     tile_overlap: float = 0.2  # the least share of a tile that its neighbour also covers
@@ -127,6 +128,7 @@ class Experiment:
             lambda value: value <= 1,
         )
         require("zoom tile_overlap min_visible momentum ema_decay", "below 1", lambda value: value < 1)
+        require("bit_depth", "auto, or from 8 to 16", lambda value: value is None or 8 <= value <= 16)
         require("hue", "at most 0.4", lambda value: value <= 0.4)
         require("tile", f"0, or at least {STRIDE}", lambda value: value == 0 or value >= STRIDE)
         require(

@@ -55,7 +55,9 @@ def _explain(error: Exception) -> str | None:
         return text
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
         return OUT_OF_MEMORY
-    if "DataLoader worker" in text or "shared memory" in text:
+    if "UnreadableImage" in text:  # a worker's error arrives wrapped in its traceback
+        return text.strip().splitlines()[-1].partition(": ")[2]
+    if "DataLoader worker (pid" in text or "shared memory" in text:
         return (
             "A loader process died, most often for lack of memory or of /dev/shm. Go on with --resume and a lower "
             "cache_gb, or workers=0."

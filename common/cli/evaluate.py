@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_weights(parser, required=False, kinds="a checkpoint (ours or an Ultralytics YOLO's) or an .onnx file")
     parser.add_argument("--detections", type=Path, metavar="FILE", help="a COCO results file, instead of --weights")
     parser.add_argument("--data", metavar="PATH", help="the data set (default: the one that the model trained on)")
-    parser.add_argument("--split", default="val", choices=("train", "val", "test"))
+    parser.add_argument(
+        "--split", choices=("train", "val", "test"), help="default: val, or all of a folder of new images"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the scores")
     parser.add_argument("--report", type=Path, metavar="FILE", help="write the HTML report")
     parser.add_argument("--save-detections", type=Path, metavar="FILE", help="write a COCO results file")
@@ -38,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    from common.data.splits import open_dataset
+    from common.data.splits import cut_splits, held_out_before, read_checked
     from common.evaluation.coco_files import read_results, write_labels, write_results
     from common.evaluation.evaluate import detect_as, full_report
     from common.evaluation.operating import DEFAULT_THRESHOLD
@@ -48,14 +50,19 @@ def main(arguments: argparse.Namespace) -> None:
         predictor, checkpoint = load_predictor(
             arguments.weights, own_experiment(arguments), lambda stored: override(stored, arguments.settings)
         )
-        experiment = predictor.experiment
-        cut = checkpoint.cut if experiment.split_seed == checkpoint.experiment.split_seed else None
+        experiment, cut = predictor.experiment, checkpoint.cut
     else:
-        experiment, cut = override(Experiment(), arguments.settings), None
+        experiment, cut = override(Experiment(), arguments.settings), {}
     if not (data := arguments.data or experiment.data):
         raise UserError("Name the data set with --data.")
-    dataset, twins = open_dataset(Path(data), experiment, cut)
-    records = dataset.split(arguments.split)
+    dataset, twins = read_checked(Path(data))
+    if arguments.weights and not arguments.split and len(dataset.splits) == 1 and not held_out_before(dataset, cut):
+        print("This data is in one piece, so all of it is scored.")
+        split = next(iter(dataset.splits))
+    else:
+        cut_splits(dataset, twins, experiment, cut)
+        split = arguments.split or ("val" if "val" in dataset.splits else experiment.validate_on)
+    records = dataset.split(split)
     if arguments.save_labels:
         write_labels(arguments.save_labels, dataset, records)
 
@@ -68,7 +75,7 @@ def main(arguments: argparse.Namespace) -> None:
         thresholds = [DEFAULT_THRESHOLD] * len(dataset.classes)
     else:
         return
-    report = full_report(dataset, arguments.split, detections, twins.leaked(dataset, arguments.split), thresholds)
+    report = full_report(dataset, split, detections, twins.leaked(dataset, split), thresholds)
     print(*summary_lines(report), "", table(class_rows(report)), sep="\n")
     if arguments.json:
         write_json(arguments.json, report)

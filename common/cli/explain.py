@@ -30,6 +30,7 @@ def main(arguments: argparse.Namespace) -> None:
     import numpy as np
     import torch
 
+    from common.data.images import to_eight_bits
     from common.data.tiles import tile_windows
     from common.engine.checkpoint import load_checkpoint
     from common.inference.loading import for_inference
@@ -43,7 +44,10 @@ def main(arguments: argparse.Namespace) -> None:
     experiment = for_inference(checkpoint.experiment, lambda stored: override(stored, settings))
     views = (
         View.of(image, window, experiment).pixels
-        for image in (frame.read() for frame in frames(files[:: max(1, len(files) // IMAGES)]))
+        for image in (
+            to_eight_bits(frame.read(), experiment.bit_depth)
+            for frame in frames(files[:: max(1, len(files) // IMAGES)])
+        )
         for window in tile_windows(image.shape[:2], experiment.tile, experiment.tile_overlap)
     )
     images = torch.from_numpy(np.stack(list(itertools.islice(views, IMAGES)))).permute(0, 3, 1, 2) / 255

@@ -55,6 +55,8 @@ def main(arguments: argparse.Namespace) -> int:
     rows = _chosen_rows(table, arguments.rows)
     if "RANK" in os.environ or min(arguments.jobs, arguments.nproc_per_node) != 1 or arguments.seeds < 1:
         raise UserError("Start this with python, at least one seed, and either --nproc_per_node or --jobs.")
+    if any(word.startswith("seed=") for word in arguments.settings):
+        raise UserError("Seeds are 42, 43 and so on: say how many with --seeds.")
     if not table.trains:
         return _time(table, rows, arguments)
     if arguments.data is None and not arguments.dry_run:
@@ -74,7 +76,17 @@ def main(arguments: argparse.Namespace) -> int:
         raise UserError(f"{len(failed)} runs failed, first {failed[0].run.path}. Give the same command to try again.")
     machine = [word for word in arguments.settings if word.startswith(("device=", "precision="))]
     folders = [str(job.run.path) for job in jobs]
-    return run("compare", [*folders, "--table", arguments.table, "--out", str(out / arguments.table), *machine])
+    return run(
+        "compare",
+        [
+            *folders,
+            "--table",
+            arguments.table,
+            "--out",
+            str(out / "_".join([arguments.table, *filter(None, [arguments.rows])])),
+            *machine,
+        ],
+    )
 
 
 def _chosen_rows(table: Table, names: str | None) -> list[Row]:
@@ -92,14 +104,14 @@ def _job(row: Row, seed: int, data: Path, out: Path, arguments: argparse.Namespa
     if row.fine_tunes:
         if not (arguments.source or arguments.dry_run):
             raise UserError("This table fine-tunes the container runs: name their folder with --source.")
-        weights = str(RunFolder(Path(arguments.source or "SOURCE") / row.name / f"seed-{seed}").best)
+        weights = str(RunFolder(Path(arguments.source or "SOURCE") / row.name / f"seed-{seed}").best.absolute())
     elif arguments.weights and row.pretrained:
         weights = str(require_path(arguments.weights, "checkpoint"))
     if folder.config.exists():
         plan = folder.read_plan()
-        stored = vars(plan.experiment) | {"weights": Path(plan.weights).name}
-        for key, value in (vars(wanted) | {"weights": Path(weights).name}).items():
-            if key not in RUNTIME_SETTINGS and value != stored[key]:
+        stored = vars(plan.experiment) | {"weights": plan.weights}
+        for key, value in (vars(wanted) | {"weights": weights}).items():
+            if key not in (*RUNTIME_SETTINGS, "bit_depth") and value != stored[key]:
                 raise UserError(f"{folder.path} was run with {key}={as_word(stored[key])}. Choose another --out.")
     words = ["--exp", os.path.relpath(row.file), "--data", str(data), "--out", str(folder.path), *settings]
     return Job(folder, words + ["--weights", weights] * bool(weights))

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 from pathlib import Path
 
 from common.cli.shared import add_settings, list_settings_in_help, require_path
@@ -51,8 +52,10 @@ def _plan(arguments: argparse.Namespace) -> tuple[Plan, Path, RunFolder | None]:
     if arguments.resume:
         run = RunFolder(wanted) if arguments.out else RunFolder.latest(wanted)
         plan = run.read_plan(own)
-        if type(plan.experiment).__name__ != type(experiment).__name__:
-            raise UserError(f"{run.path} is a run of {plan.name}, another detector than {arguments.exp}.")
+        if arguments.exp and name != plan.name:
+            raise UserError(f"{run.path} is a run of {plan.name}, not of {name}. Leave --exp out to resume it.")
+        if changes.get("epochs", math.inf) < (done := len(run.read_history())):
+            raise UserError(f"{run.path} has already finished {done} epochs.")
         return resumed_plan(plan, changes), wanted, run
     refuse_if_taken(arguments.out, "Add --resume to go on with it, or choose another --out.")
     weights = str(require_path(arguments.weights, "checkpoint")) if arguments.weights else ""

@@ -12,7 +12,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from common.data.images import UnreadableImage, map_ahead, read_image
+from common.data.images import UnreadableImage, bits_used, map_ahead, read_rgb, to_eight_bits
 from common.data.records import Problem
 
 SIDE = 64  # of a thumbnail
@@ -27,18 +27,23 @@ class Families(NamedTuple):
 
     near: np.ndarray  # the same picture
     exact: np.ndarray  # the same pixels
+    bit_depth: int | None  # the most that any 16-bit file uses
 
 
 def find_duplicates(paths: Sequence[Path], problems: list[Problem]) -> Families:
     """This decodes every image, so it is also where damaged ones are found."""
 
+    depths: set[int] = set()
+
     def look(path: Path) -> tuple[bytes, np.ndarray]:
         try:
-            image = read_image(path)
+            image = read_rgb(path)
         except UnreadableImage as error:
             problems.append(Problem("unreadable image", str(path), error.reason, fatal=True))
             return bytes(path), np.zeros((SIDE, SIDE), np.uint8)
-        grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
+        if image.dtype == np.uint16:
+            depths.add(bits_used(image))
+        grey = cv2.cvtColor(to_eight_bits(image), cv2.COLOR_RGB2GRAY)
         return hashlib.sha256(image.data).digest(), cv2.resize(grey, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
 
     numbers: dict[bytes, int] = {}
@@ -50,7 +55,7 @@ def find_duplicates(paths: Sequence[Path], problems: list[Problem]) -> Families:
                 numbers[digest] = len(numbers)
                 thumbnails.append(thumbnail)
             exact.append(numbers[digest])
-    return Families(_families(thumbnails)[exact], np.array(exact))
+    return Families(_families(thumbnails)[exact], np.array(exact), max(depths, default=None))
 
 
 def _families(thumbnails: list[np.ndarray]) -> np.ndarray:

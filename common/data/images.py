@@ -57,23 +57,29 @@ def read_pixels(path: Path) -> np.ndarray:
     return pixels
 
 
-def read_image(path: Path) -> np.ndarray:
-    """(H, W, 3) uint8 RGB, upright."""
-    try:
-        pixels = to_eight_bits(read_pixels(path))
-    except ValueError as error:
-        raise UnreadableImage(path, str(error)) from None
+def read_rgb(path: Path) -> np.ndarray:
+    """(H, W, 3) uint8 or uint16 RGB, upright."""
+    pixels = read_pixels(path)
+    if pixels.dtype not in (np.uint8, np.uint16):
+        raise UnreadableImage(path, f"its samples are {pixels.dtype}, which has no fixed range; use 8 or 16 bits.")
     return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if pixels.ndim == 2 else cv2.COLOR_BGR2RGB)
 
 
-def to_eight_bits(pixels: np.ndarray) -> np.ndarray:
-    """16-bit samples are taken to span 8, 12 or 16 bits, whichever is the least that holds the brightest."""
+def read_image(path: Path, bit_depth: int | None = None) -> np.ndarray:
+    """(H, W, 3) uint8 RGB, upright."""
+    return to_eight_bits(read_rgb(path), bit_depth)
+
+
+def bits_used(pixels: np.ndarray) -> int:
+    """The least of 8, 10, 12, 14 and 16 bits that holds the brightest sample."""
+    return max(8, -(-int(pixels.max()).bit_length() // 2) * 2)
+
+
+def to_eight_bits(pixels: np.ndarray, bit_depth: int | None = None) -> np.ndarray:
+    """A model keeps its data's `bit_depth`, so that a glint cannot change the exposure of a whole frame."""
     if pixels.dtype == np.uint8:
         return pixels
-    if pixels.dtype != np.uint16:
-        raise ValueError(f"its samples are {pixels.dtype}, which has no fixed range; use 8 or 16 bits.")
-    brightest = pixels.max()
-    return (pixels >> (0 if brightest < 1 << 8 else 4 if brightest < 1 << 12 else 8)).astype(np.uint8)
+    return (pixels >> ((bit_depth or bits_used(pixels)) - 8)).clip(max=255).astype(np.uint8)
 
 
 def encode_image(image: np.ndarray, suffix: str) -> bytes:

@@ -1,5 +1,6 @@
 """What every reader produces: records of images and their boxes, in splits, with the problems met on the way."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -71,6 +72,9 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     held_out: dict[str, float] = field(default_factory=dict)  # the shares to cut for splits that it lacks
     cut: dict[str, list[str]] = field(default_factory=dict)  # the splits that we did cut, as paths from the root
+
+    def name_of(self, record: Record) -> str:
+        return Path(os.path.relpath(record.path, self.root)).as_posix()
 
     def split(self, name: str) -> list[Record]:
         if not self.splits.get(name):

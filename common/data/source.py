@@ -29,6 +29,7 @@ class ImageSource:
                 rows.append(np.column_stack([shares, record.labels])[kept & ~record.crowd])
                 paths.append(str(record.path))
                 windows.append(window)
+        self.bit_depth = experiment.bit_depth
         self.paths, self.windows = np.array(paths), np.array(windows)
         self.rows = np.concatenate(rows)  # (boxes, 5): xyxy as shares of the item, and the class
         self.row_starts = np.cumsum([0, *map(len, rows)])
@@ -64,7 +65,9 @@ class ImageSource:
 
     def _decode(self, index: int) -> np.ndarray:
         x0, y0, x1, y1 = self.windows[index]
-        return resize(read_image(Path(self.paths[index]))[y0:y1, x0:x1], tuple(self.stored[index].tolist()))
+        return resize(
+            read_image(Path(self.paths[index]), self.bit_depth)[y0:y1, x0:x1], tuple(self.stored[index].tolist())
+        )
 
 
 def cache_budget(experiment: Experiment, workers: int, local_ranks: int) -> int:

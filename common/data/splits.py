@@ -1,6 +1,5 @@
 """Opening a data set for training or scoring: cutting the splits that it lacks, and knowing which images leak."""
 
-import os
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +19,15 @@ class Twins:
 
     near: dict[Path, int]
     exact: dict[Path, int]
+    bit_depth: int | None = None  # learnt while decoding them: the bits that the 16-bit files among them use
 
     @classmethod
     def find(cls, dataset: Dataset) -> "Twins":
         paths = list(dict.fromkeys(record.path for records in dataset.splits.values() for record in records))
-        families = find_duplicates(paths, dataset.problems) if paths else (np.empty(0, int),) * 2
-        return cls(*(dict(zip(paths, numbers.tolist())) for numbers in families))
+        if not paths:
+            return cls({}, {})
+        near, exact, bit_depth = find_duplicates(paths, dataset.problems)
+        return cls(dict(zip(paths, near.tolist())), dict(zip(paths, exact.tolist())), bit_depth)
 
     def earlier_twins(self, dataset: Dataset, split: str) -> list[Record | None]:
         """For each image of a split, a twin that training has seen, or (for test) that chose the checkpoint."""
@@ -38,26 +40,38 @@ class Twins:
 
 
 def open_dataset(path: Path, experiment: Experiment, cut: dict[str, list[str]] | None = None) -> tuple[Dataset, Twins]:
-    """Read, refuse what is broken, and cut. An earlier run's `cut` is reused, so that images added since cannot
-    move its training images into validation."""
-    dataset = read_dataset(path)
-    refuse_if_broken(dataset)
+    dataset, twins = read_checked(path)
+    cut_splits(dataset, twins, experiment, cut or {})
+    return dataset, twins
+
+
+def read_checked(path: Path) -> tuple[Dataset, Twins]:
+    refuse_if_broken(dataset := read_dataset(path))
     twins = Twins.find(dataset)
     refuse_if_broken(dataset)
+    return dataset, twins
+
+
+def held_out_before(dataset: Dataset, cut: dict[str, list[str]]) -> dict[str, set[Record]]:
+    """What is still there of the splits that an earlier run cut."""
+    by_name = {dataset.name_of(record): record for record in dataset.splits.get("train", [])}
+    found = {split: {by_name[name] for name in names if name in by_name} for split, names in cut.items()}
+    return {split: records for split, records in found.items() if records and split not in dataset.splits}
+
+
+def cut_splits(dataset: Dataset, twins: Twins, experiment: Experiment, cut: dict[str, list[str]]) -> None:
+    """An earlier run's `cut` is reused, so that adding or removing images cannot put its training images in val."""
+    earlier = held_out_before(dataset, cut)
     # A set that comes with a validation split keeps all its training images; so does a run that validates elsewhere.
-    lacking = {} if "val" in dataset.splits else dataset.held_out
-    shares = {name: share for name, share in lacking.items() if name not in dataset.splits}
+    complete = "val" in dataset.splits or "train" not in dataset.splits or experiment.validate_on == "train"
+    shares = {name: share for name, share in dataset.held_out.items() if not complete and name not in dataset.splits}
     if experiment.validate_on != "val":
         shares.pop("val", None)
-    if experiment.validate_on == "train" or "train" not in dataset.splits:
-        shares = {}
-    by_name = {_name(record, dataset): record for record in dataset.splits.get("train", [])}
-    total = len(by_name)
-    for name, share in shares.items():
-        if cut and cut.get(name) and all(image in by_name for image in cut[name]):
-            chosen = {by_name[image] for image in cut[name]}
-        else:
-            chosen = _choose(dataset.splits["train"], twins, share * total, experiment.split_seed)
+    total = len(dataset.splits.get("train", []))
+    for name in dict.fromkeys([*earlier, *shares]):
+        chosen = earlier.get(name) or _choose(
+            dataset.splits["train"], twins, shares[name] * total, experiment.split_seed
+        )
         if not chosen:
             raise UserError(
                 f"Cannot cut a {name} split from {dataset.root}: it has too few distinct images with boxes. "
@@ -65,19 +79,14 @@ def open_dataset(path: Path, experiment: Experiment, cut: dict[str, list[str]] |
             )
         dataset.splits[name] = [record for record in dataset.splits["train"] if record in chosen]
         dataset.splits["train"] = [record for record in dataset.splits["train"] if record not in chosen]
-        dataset.cut[name] = [_name(record, dataset) for record in dataset.splits[name]]
+        dataset.cut[name] = [dataset.name_of(record) for record in dataset.splits[name]]
     dataset.splits = {name: dataset.splits[name] for name in SPLITS if name in dataset.splits}
-    return dataset, twins
 
 
 def refuse_if_broken(dataset: Dataset) -> None:
     if fatal := sorted(str(problem) for problem in dataset.problems if problem.fatal):
         more = f"\ncheck_data lists this and {len(fatal) - 1} more." if len(fatal) > 1 else ""
         raise UserError(fatal[0] + more)
-
-
-def _name(record: Record, dataset: Dataset) -> str:
-    return Path(os.path.relpath(record.path, dataset.root)).as_posix()
 
 
 def _choose(records: list[Record], twins: Twins, wanted: float, seed: int) -> set[Record]:

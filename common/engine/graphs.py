@@ -1,7 +1,8 @@
 """torch.compile and CUDA graphs. A small detector on a GPU waits for Python to launch kernels; a graph replays them."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,14 +17,15 @@ class Accelerated:
     """
 
     def __init__(self, model: nn.Module, compiled: bool, graphs: bool) -> None:
-        self.model, self.compiled, self.graphs = model, compiled, graphs
+        self.model, self.compiled = model, compiled
         self.routes: dict[tuple[torch.Size, ...], Callable[..., Any]] = {}
-        self.pool = torch.cuda.graph_pool_handle() if graphs else None
+        # Graphs share their memory only if they are captured on one stream.
+        self.capture = (torch.cuda.graph_pool_handle(), torch.cuda.Stream()) if graphs else None
 
     def __call__(self, *inputs: Tensor) -> Any:
         shapes = tuple(tensor.shape for tensor in inputs)
         if shapes not in self.routes:
-            self.routes[shapes] = self._prepare(inputs) if self.compiled or self.graphs else self.model
+            self.routes[shapes] = self._prepare(inputs) if self.compiled or self.capture else self.model
         return self.routes[shapes](*inputs)
 
     def _prepare(self, inputs: tuple[Tensor, ...]) -> Callable[..., Any]:
@@ -31,23 +33,30 @@ class Accelerated:
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         run: Callable[..., Any] = self.model
         if self.compiled:
-            try:
+            with _optional("torch.compile"):
                 from torch._inductor import config
 
-                compiled = torch.compile(self.model, dynamic=False)
+                self.compiled, compiled = False, torch.compile(self.model, dynamic=False)
                 with config.patch(freezing=not self.model.training):
                     _rehearse(compiled, inputs, parameters)
-                run = compiled
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # no compiler, no Triton, a bug in either: none is a reason to stop
-                self.compiled = False
-                warnings.warn(f"Going on without torch.compile: {' '.join(str(error).split())[:200]}", stacklevel=1)
-        if self.graphs:
-            run = Graphed(run, inputs, parameters, self.pool)
+                self.compiled, run = True, compiled
+        if self.capture:
+            with _optional("CUDA graphs"):
+                run = Graphed(run, inputs, parameters, *self.capture)
         for buffer, saved in zip(self.model.buffers(), statistics):
             buffer.copy_(saved)
         return run
+
+
+@contextlib.contextmanager
+def _optional(what: str) -> Iterator[None]:
+    """No compiler, no Triton, a model that cannot be captured: none is a reason to stop."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warnings.warn(f"Going on without {what}: {' '.join(str(error).split())[:200]}", stacklevel=1)
 
 
 def _rehearse(run: Callable[..., Any], inputs: tuple[Tensor, ...], parameters: list[nn.Parameter]) -> None:
@@ -67,9 +76,11 @@ class Graphed:
     `torch.cuda.make_graphed_callables` would do, but its capture fails if another thread is pinning a batch.
     """
 
-    def __init__(self, run: Callable[..., Any], inputs: tuple[Tensor, ...], parameters: list[Any], pool: Any) -> None:
+    def __init__(
+        self, run: Callable[..., Any], inputs: tuple[Tensor, ...], parameters: list[Any], pool: Any, stream: Any
+    ) -> None:
         self.inputs = tuple(tensor.clone() for tensor in inputs)
-        self.forward, self.backward, stream = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             _rehearse(run, self.inputs, parameters)

@@ -82,8 +82,9 @@ class RunFolder:
 
 def resumed_plan(plan: Plan, changes: dict[str, Any]) -> Plan:
     """A resumed run keeps its settings, but for where and how long it runs, and where its data now lies."""
+    free = (*RUNTIME_SETTINGS, "epochs", *(() if plan.demo else ("data", "backgrounds")))
     for key, value in changes.items():
-        if key not in (*RUNTIME_SETTINGS, "epochs", "data", "backgrounds") and value != getattr(plan.experiment, key):
+        if key not in free and value != getattr(plan.experiment, key):
             raise UserError(
                 f"This run has {key}={as_word(getattr(plan.experiment, key))}, which cannot change on resuming. "
                 "Start a new run from its checkpoint with --weights."

@@ -1,14 +1,16 @@
 """Everything round the training loop: the data, the run's folder, the banner and the report."""
 
+import dataclasses
 from collections import Counter
 from pathlib import Path
 
+from common.data.duplicates import find_duplicates
 from common.data.images import read_size
 from common.data.loader import repeat_factors
 from common.data.readers.files import images_among, list_files
 from common.data.records import Dataset, Record
 from common.data.source import ImageSource
-from common.data.splits import open_dataset
+from common.data.splits import open_dataset, refuse_if_broken
 from common.data.synthetic import write_synthetic
 from common.engine.checkpoint import load_checkpoint
 from common.engine.run_folder import Plan, RunFolder
@@ -32,8 +34,11 @@ def run_session(plan: Plan, wanted: Path, resumed: RunFolder | None) -> None:
                 write_synthetic(run.demo_data, DEMO_IMAGES)
             runtime.gather(None)
         started = run is not None and run.last.exists()
-        cut = load_checkpoint(run.last, experiment).cut if run and started else None
+        earlier = run.last if run and started else Path(plan.weights) if plan.weights else None
+        cut = load_checkpoint(earlier, experiment).cut if earlier else None
         dataset, twins = open_dataset(run.demo_data if run and plan.demo else Path(experiment.data), experiment, cut)
+        experiment = dataclasses.replace(experiment, bit_depth=experiment.bit_depth or twins.bit_depth)
+        plan = dataclasses.replace(plan, experiment=experiment)
         leaked = twins.leaked(dataset, experiment.validate_on)
         records = _training_records(dataset, experiment)
         if runtime.leads:
@@ -67,13 +72,20 @@ def _training_records(dataset: Dataset, experiment: Experiment) -> list[Record]:
         if not any((~record.crowd).any() for record in dataset.split(split)):
             raise UserError(f"The {split} split of {dataset.root} has no boxes. check_data shows what was found.")
     if experiment.backgrounds:
-        paths = images_among(list_files(Path(experiment.backgrounds)))
-        if not paths:
-            raise UserError(f"There are no images in the backgrounds folder {experiment.backgrounds}.")
-        known = {record.path.resolve() for records in dataset.splits.values() for record in records}
-        records += [Record.of(path, read_size(path)) for path in paths if path.resolve() not in known]
+        records += _backgrounds(Path(experiment.backgrounds), dataset)
     repeat_factors(ImageSource(records[:1], experiment), dataset.classes, experiment.repeat)  # refuses a mistyped one
     return records
+
+
+def _backgrounds(folder: Path, dataset: Dataset) -> list[Record]:
+    """The folder's images, but for those that the data set has already: they may be held out, or have labels."""
+    if not (paths := images_among(list_files(folder))):
+        raise UserError(f"There are no images in the backgrounds folder {folder}.")
+    known = [record.path for records in dataset.splits.values() for record in records]
+    families = find_duplicates(paths + known, dataset.problems).near
+    refuse_if_broken(dataset)
+    taken = set(families[len(paths) :])
+    return [Record.of(path, read_size(path)) for path, family in zip(paths, families) if family not in taken]
 
 
 def _banner(plan: Plan, dataset: Dataset, training_images: int, leaked: int, runtime: Runtime) -> str:

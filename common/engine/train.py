@@ -49,11 +49,11 @@ def train(
     batches = Batches(source, dataset.classes, experiment, runtime.rank, runtime.world_size)
     learner = Learner(model, Schedule(experiment, batches.per_epoch, runtime.world_size), runtime)
 
-    history, fingerprint = [], _fingerprint(records, dataset.classes)
+    history, fingerprint = [], _fingerprint(records + validation, dataset.classes)
     if run.last.exists():
         last = load_checkpoint(run.last, experiment)
         if last.training["data"] != fingerprint:
-            raise UserError(f"The training data changed since {run.last} was written. Start anew with --weights.")
+            raise UserError(f"The data changed since {run.last} was written. Start anew with --weights.")
         learner.load_state_dict(last.training["learner"], last.weights)
         history = last.training["history"]
     if runtime.leads:

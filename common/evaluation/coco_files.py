@@ -1,6 +1,5 @@
 """COCO's results and labels files, through which other detectors and other evaluators meet ours."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ def write_results(path: Path, dataset: Dataset, records: list[Record], detection
 def write_labels(path: Path, dataset: Dataset, records: list[Record]) -> None:
     images, annotations = [], list[dict[str, Any]]()
     for record in records:
-        name = Path(os.path.relpath(record.path, dataset.root)).as_posix()
+        name = dataset.name_of(record)
         images.append({"id": record.image_id, "file_name": name, "height": record.size[0], "width": record.size[1]})
         for box, label, crowd, area in zip(_as_xywh(record.boxes), record.labels, record.crowd, record.areas):
             ids = {"id": len(annotations) + 1, "image_id": record.image_id, "category_id": dataset.category_ids[label]}

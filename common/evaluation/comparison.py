@@ -19,7 +19,7 @@ from common.inference.loading import load_predictor
 from common.settings import as_word, override
 from common.tables import Row, Table
 
-NOT_OF_THE_RECIPE = (*RUNTIME_SETTINGS, "seed", "data")
+NOT_OF_THE_RECIPE = (*RUNTIME_SETTINGS, "seed", "data", "bit_depth")
 
 
 @dataclass

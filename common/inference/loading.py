@@ -12,7 +12,7 @@ from common.inference.predictor import Predictor, batch_size_for
 
 # The rest describe the model or its training, and would be silently ignored.
 INFERENCE_SETTINGS: tuple[str, ...] = (*RUNTIME_SETTINGS, "image_size", "stretch", "tile", "tile_overlap", "batch_size")
-INFERENCE_SETTINGS += ("required_recall", "split_seed", "data")
+INFERENCE_SETTINGS += ("required_recall", "bit_depth", "data")
 Adjust = Callable[[Experiment], Experiment]
 
 

@@ -27,7 +27,7 @@ try:
 except ImportError as error:
     raise UserError("ONNX needs three more packages: pip install onnx onnxruntime onnxscript") from error
 
-PREPROCESSING = ("stretch", "tile", "tile_overlap")
+PREPROCESSING = ("bit_depth", "stretch", "tile", "tile_overlap")
 TOLERANCE = 0.005  # in score, and in a box's coordinates as a share of the image
 
 

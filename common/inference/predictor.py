@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.data.images import FILL, UnreadableImage, fitted_size, map_ahead, resize
+from common.data.images import FILL, UnreadableImage, fitted_size, map_ahead, resize, to_eight_bits
 from common.data.records import Detections
 from common.data.tiles import Window, tile_windows
 from common.detector import Detector
@@ -163,7 +163,7 @@ class Predictor:
     def _prepare(self, frame: Frame) -> tuple[Prediction, list[View]]:
         prediction = Prediction(frame, Detections.of(np.empty((0, 6), np.float32)), self.classes)
         try:
-            prediction.image = image = frame.read()
+            prediction.image = image = to_eight_bits(frame.read(), self.experiment.bit_depth)
         except UnreadableImage as error:
             prediction.error = str(error)
             return prediction, []

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from common.data.images import IMAGE_SUFFIXES, UnreadableImage, read_image, to_eight_bits
+from common.data.images import IMAGE_SUFFIXES, UnreadableImage, read_rgb
 from common.data.readers.files import list_files, with_suffix
 from common.errors import UserError
 
@@ -21,14 +21,14 @@ Source = str | Path | np.ndarray | Image.Image | Iterable[Any]
 
 @dataclass
 class Frame:
-    read: Callable[[], np.ndarray]  # called on a decoding thread
+    read: Callable[[], np.ndarray]  # RGB, 8 or 16 bits; called on a decoding thread
     path: Path | None = None
     number: int | None = None  # in its video, from 0
     rate: float = 0.0  # of its video, in frames a second
 
     @classmethod
     def of_file(cls, path: Path) -> "Frame":
-        return cls(lambda: read_image(path), path)
+        return cls(lambda: read_rgb(path), path)
 
     @property
     def name(self) -> str:
@@ -67,7 +67,7 @@ def _as_rgb(array: np.ndarray) -> np.ndarray:
         raise UserError(
             f"An image array must be uint8 or uint16, (H, W) or (H, W, 3) RGB; got {array.dtype} {array.shape}."
         )
-    return np.array(np.broadcast_to(to_eight_bits(pixels[..., :3]), (*pixels.shape[:2], 3)), order="C")
+    return np.array(np.broadcast_to(pixels[..., :3], (*pixels.shape[:2], 3)), order="C")
 
 
 def _frames_of(path: Path) -> Iterator[Frame]:

@@ -61,6 +61,7 @@ def _read_labels(
         "VOC": with_suffix(files, ".xml"),
         "masks": [path for path in with_suffix(files, *IMAGE_SUFFIXES) if is_mask(path)],
     }
+    covered = {layout: {subject(path) for path in paths} & names for layout, paths in candidates.items()}
     matches = {layout: sum(subject(path) in names for path in paths) for layout, paths in candidates.items()}
     is_yaml = bool(with_suffix([source], ".yaml", ".yml")) and source.is_file()
     config = source if is_yaml else find_config(files) if source.is_dir() else None
@@ -71,11 +72,17 @@ def _read_labels(
             if source.is_file() or not any(matches.values()):
                 raise
             documents = {}  # a stray file beside labels of another format
-        if documents:
+        listed = sum(len(document["images"] or ()) for document in documents.values())
+        if documents and (source.is_file() or listed >= max(matches.values())):  # not an export of one split
             return "COCO", *read_coco(root, files, documents, problems)
     # Where a set comes in several formats, VOC names its classes itself; YOLO needs its data.yaml for that.
     preference = ("YOLO", "VOC", "masks") if config else ("VOC", "YOLO", "masks")
     layout = "YOLO" if is_yaml else next(name for name in preference if matches[name] >= max(matches.values()) / 2)
+    for other in {"YOLO", "VOC"} - {layout} if layout != "masks" else ():
+        strays = covered[other] - covered[layout]
+        for path in (path for path in candidates[other] if subject(path) in strays):
+            detail = f"the data set is {layout}, but this image is labelled in {other} alone; convert or remove it."
+            problems.append(Problem("mixed formats", str(path), detail, fatal=True))
     if layout == "YOLO":
         annotated, classes = read_yolo(root, files, config, problems)
         return layout, annotated, {name: number for number, name in enumerate(classes)}

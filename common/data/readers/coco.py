@@ -42,9 +42,9 @@ def read_coco(
     index = ImageIndex(images_among(files), root)
     annotated: dict[str, dict[Path, Annotation]] = {}
     category_ids: dict[str, int] = {}
+    sources: dict[Path, Path] = {}  # the file that labels each image
     # A file that names no split comes last: beside per-split files it is often the whole set over again.
     for path in sorted(documents, key=lambda path: (splits[path] is None, splits[path] != "train")):
-        placed = {image for images in annotated.values() for image in images}
         try:
             categories, images = _parse(path, documents[path], problems)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -52,17 +52,24 @@ def read_coco(
         if not any(annotation.labels for _, annotation in images):
             problems.append(Problem("unlabelled split", str(path), "it holds no annotations."))
             continue
-        category_ids |= {name: number for name, number in categories.items() if name not in category_ids}
+        for name, number in categories.items():  # files may number their classes differently; ours stay distinct
+            category_ids.setdefault(name, max(category_ids.values()) + 1 if number in category_ids.values() else number)
         for name, annotation in images:
             image = index.find_one(name, path, splits[path], str(path))
             if isinstance(image, Problem):
                 problems.append(image)
-            elif splits[path] or image not in placed:
-                split = annotated.setdefault(splits[path] or split_of(image.parent, root) or "train", {})
-                if image in split:
-                    detail = f"'{name}' is listed twice for one split; remove one, or name one file with --data."
-                    problems.append(Problem("ambiguous label", str(path), detail, fatal=True))
-                split[image] = annotation
+                continue
+            folder_split, earlier = split_of(image.parent, root), sources.get(image)
+            split = splits[path] or folder_split or "train"
+            if earlier and splits[earlier] and not splits[path]:
+                continue
+            if earlier and (image in annotated.get(split, {}) or folder_split not in (None, split) and "/" not in name):
+                detail = f"'{name}' means {image}, which {earlier.name} lists too. Restore its own image, or unlist it."
+                problems.append(Problem("ambiguous label", str(path), detail, fatal=True))
+            annotated.setdefault(split, {})[image], sources[image] = annotation, path
+    folders = {image.parent for image in sources}
+    for image in (image for image in images_among(files) if image.parent in folders and image not in sources):
+        problems.append(Problem("image left out", str(image), "no COCO file lists it."))
     by_id = dict(sorted(category_ids.items(), key=lambda item: item[1]))
     return {split: list(images.items()) for split, images in annotated.items()}, by_id
 

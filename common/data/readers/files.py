@@ -11,7 +11,7 @@ from common.files import OUTPUT_MARKER
 
 MAX_LABEL_BYTES = 32 << 20
 SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation"), "val")
+SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "eval"), "val")
 # Folder names that say what a file is, not which image it is about.
 ROLE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "label", "labels", "lable", "annotation", "annotations"}
 ROLE_WORDS |= {"xml", "xmls", "txt", "mask", "masks", "gt", "set", "obj", "data"}
@@ -27,15 +27,18 @@ def list_files(folder: Path) -> list[Path]:
     found: list[Path] = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(parent)
-        folders[:] = sorted(name for name in folders if _holds_data(here / name))
+        folders[:] = sorted(name for name in folders if _holds_data(here / name, folder))
         found += [here / name for name in sorted(names) if not name.startswith(".")]
     return found
 
 
-def _holds_data(folder: Path) -> bool:
+def _holds_data(folder: Path, root: Path) -> bool:
     if folder.name.startswith((".", "__MACOSX", "@eaDir")) or (folder / OUTPUT_MARKER).exists():
         return False
-    return not folder.is_symlink() or all(folder.resolve() != parent.resolve() for parent in folder.parents)
+    if not folder.is_symlink():
+        return True
+    second_name = folder.resolve().is_relative_to(root.resolve()) and not split_named(folder.name)
+    return not second_name and all(folder.resolve() != parent.resolve() for parent in folder.parents)
 
 
 def with_suffix(files: Iterable[Path], *suffixes: str) -> list[Path]:
@@ -43,7 +46,8 @@ def with_suffix(files: Iterable[Path], *suffixes: str) -> list[Path]:
 
 
 def is_mask(path: Path) -> bool:
-    return path.parent.name.lower() in MASK_FOLDERS or bool(re.search(r"_(GT|gt|mask)( \(.*\))?$", path.stem))
+    in_mask_folder = path.parent.name.lower() in MASK_FOLDERS or path.parent.parent.name.lower() in ("masks", "gt")
+    return in_mask_folder or bool(re.search(r"_(GT|gt|mask)( \(.*\))?\.(?i:png|bmp|tiff?)$", path.name))
 
 
 def images_among(files: Iterable[Path]) -> list[Path]:
@@ -61,8 +65,18 @@ def split_named(name: str) -> str | None:
 
 
 def split_of(folder: Path, root: Path) -> str | None:
-    parts = folder.parts[len(root.parts) :] if folder.is_relative_to(root) else folder.parts[-2:]
-    return next(filter(None, map(split_named, reversed(parts))), None)
+    """The innermost split that a path names. `Steel-val` names one if it stands beside the likes of `Steel-train`."""
+
+    def mentioned(name: str) -> str | None:
+        return next((SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS), None)
+
+    depth = len(folder.parts) - len(root.parts) if folder.is_relative_to(root) else 2
+    for place in [folder, *folder.parents][:depth]:
+        if split := mentioned(place.name):
+            neighbours = (mentioned(other.name) for other in place.parent.iterdir() if other.is_dir())
+            if split_named(place.name) or any(other not in (None, split) for other in neighbours):
+                return split
+    return None
 
 
 def read_bytes(path: Path) -> bytes:

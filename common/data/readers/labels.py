@@ -1,6 +1,7 @@
 """Turning one image's raw labels into a record, with the checks that all formats share."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,13 +60,17 @@ def read_label_files(
 
 def name_classes(annotated: Annotated, declared: list[str]) -> tuple[list[str], dict[str, int | None], Preset]:
     """The class list, the index that each spelling stands for (None to drop it), and the preset that applied."""
-    used = {label.name for items in annotated.values() for _, found in items for label in found.labels}
+    used = Counter(label.name for items in annotated.values() for _, found in items for label in found.labels)
     preset = recognise(declared or used)
+    spellings: dict[str, str | None] = {}  # where nothing declares the classes, the commonest spelling names each
+    for name, _ in used.most_common():
+        spellings.setdefault(class_key(name), preset.canonical(name))
     if declared:
-        classes = list(dict.fromkeys(filter(None, map(preset.canonical, declared))))
+        canonical = {name: preset.canonical(name) for name in (*declared, *used)}
+        classes = list(dict.fromkeys(filter(None, canonical.values())))
     else:
-        classes = list(preset.classes) or sorted(used, key=lambda name: (class_key(name), name))
-    canonical = {name: preset.canonical(name) for name in (*used, *declared)}
+        canonical = {name: spellings[class_key(name)] for name in used}
+        classes = list(preset.classes) or sorted(set(filter(None, canonical.values())), key=class_key)
     return classes, {name: classes.index(to) if to else None for name, to in canonical.items()}, preset
 
 

@@ -11,6 +11,7 @@ from common.data.readers.files import (
     SPLIT_WORDS,
     images_among,
     list_files,
+    read_bytes,
     read_lines,
     read_text,
     split_named,
@@ -45,8 +46,16 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def find_config(files: list[Path]) -> Path | None:
     """The topmost YAML file that describes a data set."""
-    by_depth = sorted(with_suffix(files, ".yaml", ".yml"), key=lambda path: (len(path.parts), path.stem != "data"))
-    return next((path for path in by_depth if read_config(path).keys() & {"names", "train"}), None)
+    describing = re.compile(rb"""^(\xef\xbb\xbf|{)?["']?(names|train)["']? *:""", re.MULTILINE)
+    configs = _topmost([path for path in with_suffix(files, ".yaml", ".yml") if describing.search(read_bytes(path))])
+    if len({path.parent for path in configs}) > 1:
+        raise UserError(f"Both {configs[0]} and {configs[-1]} describe a data set: name the one that you mean.")
+    return min(configs, key=lambda path: path.stem != "data", default=None)
+
+
+def _topmost(paths: list[Path]) -> list[Path]:
+    depth = min((len(path.parts) for path in paths), default=0)
+    return [path for path in paths if len(path.parts) == depth]
 
 
 def read_yolo(
@@ -59,12 +68,20 @@ def read_yolo(
     pairs = pair_labels(images_among(files), label_files(files), root, problems)
     if not layout:
         layout = arrange(pairs, files, root, problems)
-    used = {image for images in layout.values() for image in images}
-    if "test" not in layout:
-        layout["test"] = [image for image in pairs if image not in used and split_of(image.parent, root) == "test"]
+    else:
+        used = {image for images in layout.values() for image in images}
+        unused = {image: split_of(image.parent, root) for image, label in pairs.items() if label and image not in used}
+        forgotten = {"val", "test"} - layout.keys()
+        for image, split in unused.items():
+            if split in forgotten:
+                layout.setdefault(split, []).append(image)
+            else:
+                problems.append(Problem("image left out", str(image), f"no split of {config_path} holds it."))
 
     names = _class_names(config, config_path, files)
-    annotated = read_label_files(layout, pairs, lambda path: _parse(path, names, problems), problems)
+    annotated = read_label_files(
+        layout, pairs, lambda path: _parse(path, names, "kpt_shape" in config, problems), problems
+    )
     if not names:
         numbers = [int(label.name[5:]) for items in annotated.values() for _, found in items for label in found.labels]
         names = [f"class{number}" for number in range(max(numbers, default=-1) + 1)]
@@ -72,11 +89,13 @@ def read_yolo(
     return annotated, names
 
 
-def _parse(path: Path, names: list[str], problems: list[Problem]) -> Annotation:
+def _parse(path: Path, names: list[str], keypoints: bool, problems: list[Problem]) -> Annotation:
     annotation = Annotation(relative=True)
     for number, line in read_lines(path):
         try:
-            annotation.labels.append(_parse_row(line, names, f"{path}:{number}"))
+            annotation.labels.append(
+                _parse_row(" ".join(line.split()[:5]) if keypoints else line, names, f"{path}:{number}")
+            )
         except ValueError as error:
             problems.append(Problem("malformed label", f"{path}:{number}", f"{error}: {line[:60]!r}.", fatal=True))
     return annotation
@@ -107,9 +126,12 @@ def _class_names(config: dict[str, Any], source: Path | None, files: list[Path])
     if isinstance(names, dict):
         names = [names.get(str(index)) for index in range(len(names))]
     elif not names:
-        listings = (path for path in files if path.name.lower() in NAME_FILES)
-        source = min(listings, key=lambda path: len(path.parts), default=None)
-        names = [line for _, line in read_lines(source)] if source else []
+        listings = _topmost([path for path in files if path.name.lower() in NAME_FILES])
+        lists = {path: [line for _, line in read_lines(path)] for path in listings}
+        source, names = max(lists.items(), key=lambda item: len(item[1]), default=(source, []))
+        for path, own in lists.items():
+            if own != names[: len(own)]:  # a labelling tool only ever adds to its list
+                raise UserError(f"{source} and {path} number the classes differently: make the labels agree.")
     if not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
         raise UserError(f"{source}: `names` must be a list of class names, or map 0, 1, 2, ... to them without gaps.")
     if len(set(names)) < len(names):
@@ -126,10 +148,9 @@ def _configured_layout(
 
     def include(folder: Path) -> None:
         labels = Path(*("labels" if part == "images" else part for part in folder.parts))
-        for outside in (
-            place for place in (folder, labels) if place.is_dir() and not place.is_relative_to(path.parent)
-        ):
-            known.update(dict.fromkeys(list_files(outside)))
+        for place in (folder, labels):
+            if place.is_dir() and (place.resolve() != place or not place.is_relative_to(path.parent)):
+                known.update(dict.fromkeys(list_files(place)))
 
     for key, split in SPLIT_WORDS.items():
         entries = config.get(key) or []
@@ -151,7 +172,7 @@ def _configured_layout(
                     include(folder)
                 index = ImageIndex(images_among(known), path.parent)
                 layout.setdefault(split, []).extend(listed_images(found, index, split, problems))
-    return layout, list(known)
+    return {split: list(dict.fromkeys(images)) for split, images in layout.items()}, list(known)
 
 
 def _readings(entry: str, base: Any, folder: Path) -> list[Path]:
@@ -166,5 +187,6 @@ def _readings(entry: str, base: Any, folder: Path) -> list[Path]:
     if isinstance(base, str):
         literal.insert(0, folder / base.replace("\\", "/") / written)
     # Roboflow writes `../train/images` for a folder beside the file; a neighbouring export must not answer to that.
-    ordered = [*shortened, *literal] if written.parts[:1] == ("..",) else [*literal, *shortened]
+    roboflow = len(written.parts) > 1 and written.parts[0] == ".." and split_named(written.parts[1])
+    ordered = [*shortened, *literal] if roboflow else [*literal, *shortened]
     return list(dict.fromkeys(Path(os.path.abspath(place)) for place in ordered))

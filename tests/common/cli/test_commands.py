@@ -84,6 +84,13 @@ def test_evaluate_repeats_the_score_that_chose_the_checkpoint(trained, tmp_path)
     )
 
 
+def test_a_folder_of_new_images_is_scored_whole(trained, easy_data, tmp_path):
+    for kind in ("images", "labels"):
+        shutil.copytree(easy_data / kind / "test", tmp_path / "new" / kind)
+    data = make(tmp_path / "new", {"classes.txt": "dent\nhole\nrust"})
+    assert evaluate(tmp_path, "--weights", trained / "best.pt", "--data", data)["images"] == 20
+
+
 def test_classes_are_matched_by_name(trained, easy_data, tmp_path, capsys):
     data = shutil.copytree(easy_data, tmp_path / "data")
     for path in data.glob("labels/*/*"):

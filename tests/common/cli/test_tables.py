@@ -39,10 +39,10 @@ def test_a_table_is_run_resumed_skipped_and_compared(tiny_data, tmp_path, capsys
     (tmp_path / "yolo12s/seed-42/report.html").unlink()
     assert command("reproduce", *words) == 0
     assert states(capsys) == ["resume", "done"]
-    text = (tmp_path / "ppfs-8/table.md").read_text("utf-8")
+    text = (tmp_path / "ppfs-8_yolo12s,ppfs_full/table.md").read_text("utf-8")
     assert all(part in text for part in ("Shrunk", "epochs=2", "64.9", "against YOLO12s", "test: 4 images"))
     assert {"table.csv", "table.tex", "bars.png", "radar.png", "latency.png"} < {
-        path.name for path in (tmp_path / "ppfs-8").iterdir()
+        path.name for path in (tmp_path / "ppfs-8_yolo12s,ppfs_full").iterdir()
     }
     assert "epochs=2" in refusal(capsys, "reproduce", *words, "epochs=3")
 

@@ -9,7 +9,9 @@ import pytest
 from common.data.duplicates import find_duplicates
 from common.data.readers import read_dataset
 from common.data.splits import Twins, open_dataset
+from common.engine.checkpoint import load_checkpoint
 from common.experiment import Experiment
+from common.inference.predictor import Predictor
 from tests.helpers import TINY, command, make, refusal, texture
 
 ROW = "0 .5 .5 .5 .5"
@@ -44,6 +46,19 @@ def test_a_cut_is_seeded_stratified_keeps_twins_together_and_outlasts_new_images
     assert other.cut != dataset.cut == open_dataset(tmp_path, Experiment(seed=7))[0].cut
     make(tmp_path, labelled({f"train/0{n}.png": photo(100 + n) for n in range(9)}))
     assert open_dataset(tmp_path, Experiment(), dataset.cut)[0].cut == dataset.cut
+    (tmp_path / dataset.cut["val"][0]).unlink()
+    assert open_dataset(tmp_path, Experiment(), dataset.cut)[0].cut["val"] == dataset.cut["val"][1:]
+
+
+def test_a_run_keeps_its_bit_depth_and_its_cut_for_fine_tuning(tmp_path):
+    dark = {f"{n}.png": photo(n).astype(np.uint16) << (8 if n == 0 else 3) for n in range(12)}
+    words = ["--exp", "ppfs", "--data", make(tmp_path / "data", labelled(dark)), *TINY["ppfs"], "epochs=1"]
+    assert command("train", *words, "--out", tmp_path / "1") == 0
+    (found,) = Predictor.load(tmp_path / "1/best.pt")(tmp_path / "data/5.png")
+    assert found.image.max() < 8  # as dark as in training, though by itself it would pass for 12 bits
+    make(tmp_path / "data", labelled({f"new{n}.png": photo(50 + n) for n in range(20)}))
+    assert command("train", *words, "--out", tmp_path / "2", "--weights", tmp_path / "1/best.pt") == 0
+    assert load_checkpoint(tmp_path / "1/best.pt").cut == load_checkpoint(tmp_path / "2/best.pt").cut != {}
 
 
 @pytest.fixture

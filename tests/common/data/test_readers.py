@@ -64,6 +64,27 @@ LAYOUTS = {
     "strays": BY_KIND | STRAY | {"data.yaml": NAMES},
     "roboflow": BY_SPLIT
     | {"data.yaml": f"train: old-1/train/images\nval: ../valid/images\ntest: ../test/images\n{NAMES}"},
+    "named splits": yolo(("Steel-train/a.jpg", "Steel-train/a.txt"), ("Steel-eval/a.jpg", "Steel-eval/a.txt"))
+    | {"classes.txt": "dent"},
+    "a forgotten val, and keypoints": BY_KIND
+    | {
+        "labels/val/a.txt": "0 .5 .5 .5 .5 .4 .4 .6 .6",
+        "data.yaml": f"train: images/train\nkpt_shape: [2, 2]\n{NAMES}",
+    },
+    "other tools' files": BY_KIND
+    | {
+        "classes.txt": "dent",
+        "runs/detect/train/batch.jpg": None,
+        "camera.yml": "%YAML:1.0\nk: !!x",
+        "val_gt.json": coco("val/a.JPG"),
+    },
+    "voc with segmentation, two spellings": VOC
+    | {
+        "Annotations/b.XML": xml("Dent"),
+        "SegmentationClass/a.png": None,
+        "ImageSets/Main/train.txt": "a",
+        "ImageSets/Main/val.txt": "b",
+    },
     "in a wrapper": {f"my-test-set/{name}": content for name, content in (BY_SPLIT | {"data.yaml": NAMES}).items()},
     "beside": yolo(("train/a.bmp", "train/a.txt"), ("validation/b.tif", "validation/b.txt"))
     | {"obj.names": "dent\r\n"},
@@ -165,8 +186,31 @@ def test_a_label_is_never_borrowed_from_a_namesake_or_guessed(tmp_path):
     assert kinds(read_dataset(make(tmp_path / "3", different)), True) == {"ambiguous label": 1}
 
 
+def test_labels_that_contradict_each_other_are_refused(tmp_path):
+    mixed = yolo(("a.jpg", "a.txt")) | {"b.jpg": None, "b.xml": xml("dent")}
+    assert kinds(read_dataset(make(tmp_path / "1", mixed)), True) == {"mixed formats": 1}
+    borrowed = {"train/0.jpg": None, "val/1.jpg": None, "train.json": coco("0.jpg"), "val.json": coco("0.jpg", "1.jpg")}
+    assert kinds(read_dataset(make(tmp_path / "2", borrowed)), True) == {"ambiguous label": 1}
+    with pytest.raises(UserError, match="differently"):
+        read_dataset(
+            make(tmp_path / "3", BY_KIND | {"labels/train/classes.txt": "a\nb", "labels/val/classes.txt": "b\na"})
+        )
+    with pytest.raises(UserError, match="name the one"):
+        read_dataset(make(tmp_path / "4", {"x/data.yaml": NAMES, "y/data.yaml": NAMES}))
+
+
+def test_a_neighbouring_set_is_read_as_written_and_a_link_is_not_read_twice(tmp_path):
+    (
+        make(tmp_path / "v1", BY_KIND | {"data.yaml": f"train: [images/train, ../v2/images/train]\n{NAMES}"}),
+        make(tmp_path / "v2", BY_KIND),
+    )
+    assert {record.path.parts[-4] for record in read_dataset(tmp_path / "v1").splits["train"]} == {"v1", "v2"}
+    (make(tmp_path / "voc", VOC) / "images").symlink_to("JPEGImages")
+    assert len(read_dataset(tmp_path / "voc").splits["train"]) == 2
+
+
 def test_a_missing_training_folder_lists_the_paths_tried(tmp_path):
-    (problem,) = read_dataset(
+    problem, _ = read_dataset(
         make(tmp_path, BY_KIND | {"data.yaml": f"train: ../x/train\nval: images/val\n{NAMES}"})
     ).problems
     assert (

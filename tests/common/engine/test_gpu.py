@@ -56,6 +56,15 @@ def test_half_precision_learns(name, precision):
     assert np.mean(losses[-10:]) < 0.75 * losses[0] and learner.skipped < 15
 
 
+def test_a_crowded_batch_gets_a_graph_of_its_own_beside_the_usual_one():
+    learner = learner_for(tiny("ffmde", "device=cuda", "images_per_step=0"))
+    for step, counts in enumerate([[1, 2], [9, 0], [3, 3], [11, 1]]):
+        learner.step(random_batch(step, counts), step)
+    assert [type(route).__name__ for route in learner.forward.routes.values()] == [
+        "Graphed"
+    ] * 2 and learner.skipped == 0
+
+
 def test_the_papers_batch_fits_well_inside_24_gb():
     torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
     learner = learner_for(

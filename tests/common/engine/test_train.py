@@ -133,7 +133,7 @@ def test_running_out_of_memory_says_what_to_change(tiny_data, tmp_path, monkeypa
 def test_a_run_is_never_overwritten_or_resumed_as_another(unbroken, tiny_data, tmp_path, capsys):
     assert "never overwritten" in refusal(capsys, "train", *words("ppfs", tiny_data, unbroken))
     assert "lr=0.01" in refusal(capsys, "train", "--out", unbroken, "--resume", "lr=0.5")
-    assert "another detector" in refusal(capsys, "train", "--exp", "ffmde", "--out", unbroken, "--resume")
+    assert "a run of ppfs" in refusal(capsys, "train", "--exp", "ffmde", "--out", unbroken, "--resume")
     changed = make(shutil.copytree(tiny_data, tmp_path / "data"), {"labels/train/train_0000.txt": "0 .5 .5 .1 .1"})
     assert "data changed" in refusal(capsys, "train", "--out", unbroken, "--resume", "--data", changed)
 
@@ -152,7 +152,10 @@ def test_the_demo_is_labelled_numbered_and_overridable(tmp_path, monkeypatch, ca
 
 def test_backgrounds_join_the_training_set_and_the_data_is_left_alone(tiny_data, tmp_path, capsys):
     before = {path: path.stat().st_mtime_ns for path in tiny_data.rglob("*")}
-    folder = make(tmp_path / "good", {"a.png": None, "b/c.jpg": None})
+    folder = make(
+        tmp_path / "good",
+        {"a.png": None, "b/c.jpg": None, "held-out.jpg": (tiny_data / "images/val/val_0000.jpg").read_bytes()},
+    )
     assert command("train", *words("ppfs", tiny_data, tmp_path / "run", "epochs=1", f"backgrounds={folder}")) == 0
     assert "10 train" in capsys.readouterr().out
     assert before == {path: path.stat().st_mtime_ns for path in tiny_data.rglob("*")}

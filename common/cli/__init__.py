@@ -31,16 +31,23 @@ def run(command: str, words: Sequence[str] | None = None, program: str | None = 
     for stream in (sys.stdout, sys.stderr):  # a class or file name must not crash a console that cannot show it
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stops: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        stops.append(number)
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGTERM, stop)
     try:
         return module.main(arguments) or 0
-    except KeyboardInterrupt:
-        print("Stopped." + getattr(module, "WHEN_STOPPED", ""), file=sys.stderr)
-        return 130
     except BrokenPipeError:  # as in `check_data | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except Exception as error:
+    except (KeyboardInterrupt, Exception) as error:
+        # A scheduler signals the workers too, and their death may be what shows first.
+        if stops or not isinstance(error, Exception):
+            print("Stopped." + getattr(module, "WHEN_STOPPED", ""), file=sys.stderr)
+            return 130
         if (message := _explain(error)) is None:
             raise
         print(f"error: {message}", file=sys.stderr)

@@ -126,6 +126,7 @@ def _precision(device: torch.device) -> str:
 def _tune(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # suspected of launch failures in graphs: docs/training.md
     elif platform.libc_ver()[0] == "glibc":
         # glibc hands large blocks back to the kernel at once, so every activation would be paged in anew.
         trim_threshold, mmap_max = -1, -4

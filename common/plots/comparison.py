@@ -36,6 +36,7 @@ def radar(entries: list[Entry]) -> Figure:
     lines = [ax.plot(angles, [100 * entry.scores[name].mean() for name in [*spokes, "map50"]])[0] for entry in entries]
     ax.set_xticks(angles[:-1], list(spokes.values()))
     ax.tick_params(axis="x", pad=14)
+    ax.set_ylim(0)
     _legend(figure, lines, entries)
     return figure
 
@@ -50,7 +51,11 @@ def accuracy_against_latency(entries: list[Entry]) -> Figure:
         for entry in timed
         for own in [(100 * entry.scores["map50"]).round(6)]
     ]
-    ax.set(xlabel="latency at batch 1 (ms)", ylabel="mAP50, and its range over seeds", xlim=(0, None))
+    ax.set(
+        xlabel="latency at batch 1 (ms)",
+        ylabel="mAP50, and its range over seeds",
+        xlim=(0, 1.1 * max(entry.costs["latency_ms"] for entry in timed)),
+    )
     ax.grid(alpha=0.3)
     _legend(figure, points, timed)
     return figure

@@ -77,7 +77,7 @@ def read_coco(
 def _parse(
     path: Path, document: dict[str, Any], problems: list[Problem]
 ) -> tuple[dict[str, int], list[tuple[str, Annotation]]]:
-    names = {int(category["id"]): str(category["name"]).strip() for category in document["categories"]}
+    names = {int(category["id"]): " ".join(category["name"].split()) for category in document["categories"]}
     images = {
         str(image["id"]): (
             str(image["file_name"]),
@@ -89,16 +89,16 @@ def _parse(
         problems.append(Problem("malformed label", str(path), "two images have the same id.", fatal=True))
     used = set()
     for number, item in enumerate(document.get("annotations", []), 1):
-        where, category = f"{path} (annotation {item.get('id', number)})", int(item["category_id"])
-        if str(item["image_id"]) not in images or category not in names or len(item.get("bbox") or ()) != 4:
-            detail = "it needs a listed image_id, a listed category_id and a bbox [x, y, width, height]."
+        where = f"{path} (annotation {item.get('id', number)})"
+        try:
+            category, (x, y, width, height) = int(item["category_id"]), map(float, item["bbox"])
+            crowd, area = bool(int(item.get("iscrowd") or 0)), float(item.get("area") or 0) or None
+            label = Label(names[category], (x, y, x + width, y + height), where, crowd, area)
+            images[str(item["image_id"])][1].labels.append(label)
+            used.add(category)
+        except (KeyError, TypeError, ValueError):
+            detail = "it needs a listed image_id, a listed category_id and a bbox of four numbers [x, y, w, h]."
             problems.append(Problem("malformed label", where, detail, fatal=True))
-            continue
-        x, y, width, height = map(float, item["bbox"])
-        crowd, area = bool(int(item.get("iscrowd") or 0)), float(item.get("area") or 0) or None
-        label = Label(names[category], (x, y, x + width, y + height), where, crowd, area)
-        images[str(item["image_id"])][1].labels.append(label)
-        used.add(category)
     # Roboflow adds a category that is only the parent of the others.
     parents = {category.get("supercategory") for category in document["categories"] if int(category["id"]) in used}
     kept = {name: number for number, name in names.items() if number in used or name not in parents}

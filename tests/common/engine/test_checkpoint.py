@@ -1,12 +1,15 @@
+import hashlib
+import json
 import os
 
 import pytest
 import torch
 
 from common.engine.checkpoint import Checkpoint, load_checkpoint
+from common.engine.run_folder import RunFolder
 from common.errors import UserError
 from common.settings import load_experiment
-from tests.helpers import tiny
+from tests.helpers import ROOT, tiny
 
 
 @pytest.fixture
@@ -65,3 +68,20 @@ def test_a_users_own_class_needs_its_file_again(tmp_path):
     with pytest.raises(UserError, match="Mine"):
         load_checkpoint(tmp_path / "model.pt")
     assert load_checkpoint(tmp_path / "model.pt", mine).experiment.depth == 2
+
+
+@pytest.mark.parametrize(("name", "layout"), [("ppfs", "6f280563e811c0d7"), ("ffmde", "cab7a1c08ccef88e")])
+def test_format_1_still_opens(name, layout, tmp_path):
+    """If this fails, users' files would too: add a migration and raise the format version, and leave this as it is."""
+    folder = ROOT / "tests/stored/format-1" / name
+    weights = RunFolder(folder).read_plan().experiment.build_model(3).state_dict()
+    shapes = repr([(key, tuple(tensor.shape)) for key, tensor in weights.items()])
+    assert hashlib.sha256(shapes.encode()).hexdigest().startswith(layout)
+    config = json.loads((folder / "config.json").read_text())
+    stored = {"format_version": 1, "experiment": {key: config[key] for key in ("family", "class", "settings")}}
+    stored |= {"classes": list("abc"), "weights": weights, "category_ids": [0, 1, 2], "thresholds": [0.1, 0.2, 0.3]}
+    torch.save(stored | {"cut": {"val": ["a.jpg"]}, "metrics": {"map50": 0.5}, "training": {}}, tmp_path / "best.pt")
+    checkpoint = load_checkpoint(tmp_path / "best.pt")
+    assert (
+        checkpoint.build_model() and checkpoint.thresholds == [0.1, 0.2, 0.3] and checkpoint.cut == {"val": ["a.jpg"]}
+    )

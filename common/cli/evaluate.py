@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from common.cli.shared import add_settings, add_weights, own_experiment, require_path
+from common.engine.run_folder import RunFolder
 from common.errors import UserError
 from common.evaluation.summary import class_rows, summary_lines
 from common.experiment import Experiment
@@ -53,7 +54,8 @@ def main(arguments: argparse.Namespace) -> None:
         experiment, cut = predictor.experiment, checkpoint.cut
     else:
         experiment, cut = override(Experiment(), arguments.settings), {}
-    if not (data := arguments.data or experiment.data):
+    demo = RunFolder(arguments.weights.parent).demo_data if arguments.weights else None
+    if not (data := arguments.data or experiment.data or (demo and demo.exists() and demo)):
         raise UserError("Name the data set with --data.")
     dataset, twins = read_checked(Path(data))
     if arguments.weights and not arguments.split and len(dataset.splits) == 1 and not held_out_before(dataset, cut):

@@ -8,7 +8,7 @@ from pathlib import Path
 from common.cli.shared import add_settings, list_settings_in_help, require_path
 from common.engine.run_folder import Plan, RunFolder, resumed_plan
 from common.errors import UserError
-from common.files import refuse_if_taken
+from common.files import is_free, refuse_if_taken
 from common.settings import load_experiment, parse_overrides
 
 WHEN_STOPPED = " The same command with --resume goes on from the last finished epoch."
@@ -49,7 +49,8 @@ def _plan(arguments: argparse.Namespace) -> tuple[Plan, Path, RunFolder | None]:
     name = Path(arguments.exp or "").stem
     wanted = arguments.out or Path("runs") / (name + "-demo" * demo)
 
-    if arguments.resume:
+    # A job that was killed before it wrote anything has nothing to resume, and simply starts.
+    if arguments.resume and not (arguments.out and is_free(arguments.out)):
         run = RunFolder(wanted) if arguments.out else RunFolder.latest(wanted)
         plan = run.read_plan(own)
         if arguments.exp and name != plan.name:

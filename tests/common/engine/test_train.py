@@ -74,7 +74,9 @@ def test_a_resumed_run_equals_an_unbroken_one_with_any_workers(step, unbroken, t
 @pytest.mark.parametrize(("name", "optimizer"), [("ffmde", "adamw"), ("ppfs", "muon")])
 def test_other_optimisers_and_random_models_resume_exactly(name, optimizer, tiny_data, tmp_path, monkeypatch):
     more = "epochs=2", f"optimizer={optimizer}"
-    assert command("train", *words(name, tiny_data, tmp_path / "whole", *more)) == 0
+    assert (
+        command("train", *words(name, tiny_data, tmp_path / "whole", *more), "--resume") == 0
+    )  # nothing there: it starts
     with monkeypatch.context() as patch:
         stop_at(patch, 3)
         assert command("train", *words(name, tiny_data, tmp_path / "broken", *more)) == 130

@@ -26,7 +26,9 @@ def load_experiment(source: str) -> Experiment:
     spec = importlib.util.spec_from_file_location(f"experiment_file_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         neighbours = [*map(str, path.parent.glob("*.py")), *DETECTOR_PACKAGES]
-        raise UserError(f"There is no experiment file {source}.{suggest(source, neighbours)}")
+        meant = Path("experiments", f"{path.stem}.py")
+        hint = f" Did you mean {meant}?" if meant.exists() else suggest(source, neighbours)
+        raise UserError(f"There is no experiment file {source}.{hint}")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
@@ -44,9 +46,12 @@ def parse_overrides(experiment: Experiment, words: Sequence[str]) -> dict[str, A
     for word in words:
         key, equals, text = word.partition("=")
         if not equals:
-            raise UserError(f"Cannot read '{word}': settings are written key=value, such as epochs=30.")
+            cure = f"Did you mean --data {word}?" if Path(word).exists() else "Settings are written as in epochs=30."
+            raise UserError(f"Cannot read '{word}'. {cure}")
+        if key in ("threshold", "conf"):
+            raise UserError(f"Write predict --threshold {text}, or in Python, predictor(source, threshold={text}).")
         if key not in known:
-            raise UserError(f"There is no setting '{key}'.{suggest(key, known)} --help lists them all.")
+            raise UserError(f"There is no setting '{key}'.{suggest(key, known)} train --help lists them all.")
         try:
             changes[key] = _parse(text, types[key])
         except (ValueError, KeyError):

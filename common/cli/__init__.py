@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from common.errors import UserError
 
 COMMANDS = ("train", "evaluate", "predict", "check_data", "export", "explain", "benchmark", "reproduce", "compare")
+USAGE_HINT = "Settings have no dashes, as in epochs=30; --help lists the options."
 OUT_OF_MEMORY = (
     "Out of memory. Lower batch_size (images_per_step accumulates gradients to make up for it), image_size, "
     "cache_gb or workers."
@@ -25,7 +26,7 @@ def run(command: str, words: Sequence[str] | None = None, program: str | None = 
     parser = argparse.ArgumentParser(
         program, description=module.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.error = lambda message: parser.exit(2, f"error: {message}. See --help.\n")  # type: ignore[method-assign]
+    parser.error = lambda message: parser.exit(2, f"error: {message}. {USAGE_HINT}\n")  # type: ignore[method-assign]
     module.add_arguments(parser)
     arguments = parser.parse_intermixed_args(words)
     for stream in (sys.stdout, sys.stderr):  # a class or file name must not crash a console that cannot show it

@@ -19,8 +19,11 @@ LISTED = {True: 50, False: 5}  # problems of a kind, by whether they are errors
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", help="a data set's folder, data.yaml or COCO file")
+    parser.add_argument("--data", action="store_true", help=argparse.SUPPRESS)  # as the other commands put it
     parser.add_argument("--json", type=Path, metavar="FILE", help="write everything, with every problem and duplicate")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="where the pictures go (default: runs/check)")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="where the pictures go (default: runs/check, then -2, -3, ...)"
+    )
     parser.add_argument("--exp", metavar="FILE", help="whose augmentation to show (default: PPFS-YOLO's)")
     add_settings(parser, "change the augmentation that is shown, such as mosaic=0 or tile=512")
 

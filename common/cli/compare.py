@@ -29,13 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", choices=("train", "val", "test"), help="default: test if there is one, else val")
     parser.add_argument("--table", metavar="NAME", help="put this table's figures beside ours, such as ppfs-8")
     parser.add_argument("--resamples", type=int, default=1000, metavar="N", help="default: %(default)s")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/compare")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/compare, then -2, -3, ...")
     parser.add_argument("--exp", metavar="FILE", help="only if runs used an experiment class of your own: its file")
 
 
 def main(arguments: argparse.Namespace) -> None:
     sources, settings = split_settings(arguments.runs, "run")
     paths = [require_path(source, "run or results file") for source in sources]
+    paths = [path.parent if path.suffix == ".pt" else path for path in paths]
     runs = [RunFolder(config.parent) for path in paths if path.is_dir() for config in _configs(path)]
     table, own = load_table(arguments.table) if arguments.table else None, own_experiment(arguments)
     earlier = arguments.out and all((arguments.out / name).exists() for name in (OUTPUT_MARKER, "table.md"))
@@ -57,7 +58,9 @@ def main(arguments: argparse.Namespace) -> None:
     plans = [group[0][1] for group in groups]
     data = {plan.experiment.data for group in groups for _, plan in group}
     if not arguments.data and len(data) != 1:
-        raise UserError("Name the data set to compare on with --data.")
+        raise UserError(
+            f"{'The runs trained on different data. ' if data else ''}Name the data to compare on with --data."
+        )
     experiment = plans[0].experiment if plans else override(Experiment(), settings)
     cut = load_checkpoint(runs[0].best, own).cut if runs else None
     dataset, twins = open_dataset(Path(arguments.data or data.pop() or runs[0].demo_data), experiment, cut)

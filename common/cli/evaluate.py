@@ -29,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split", choices=("train", "val", "test"), help="default: val, or all of a folder of new images"
     )
+    parser.add_argument(
+        "--good", type=Path, metavar="DIR", help="images of good parts to score as well; no labels needed"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the scores")
     parser.add_argument("--report", type=Path, metavar="FILE", help="write the HTML report")
     parser.add_argument("--save-detections", type=Path, metavar="FILE", help="write a COCO results file")
@@ -41,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    from common.data.splits import cut_splits, held_out_before, read_checked
+    import numpy as np
+
+    from common.data.splits import cut_splits, held_out_before, read_backgrounds, read_checked
     from common.evaluation.coco_files import read_results, write_labels, write_results
     from common.evaluation.evaluate import detect_as, full_report
     from common.evaluation.operating import DEFAULT_THRESHOLD
@@ -49,7 +54,10 @@ def main(arguments: argparse.Namespace) -> None:
 
     if arguments.weights:
         predictor, checkpoint = load_predictor(
-            arguments.weights, own_experiment(arguments), lambda stored: override(stored, arguments.settings)
+            arguments.weights,
+            own_experiment(arguments),
+            lambda stored: override(stored, arguments.settings),
+            calibrates=True,
         )
         experiment, cut = predictor.experiment, checkpoint.cut
     else:
@@ -58,13 +66,24 @@ def main(arguments: argparse.Namespace) -> None:
     if not (data := arguments.data or experiment.data or (demo and demo.exists() and demo)):
         raise UserError("Name the data set with --data.")
     dataset, twins = read_checked(Path(data))
-    if arguments.weights and not arguments.split and len(dataset.splits) == 1 and not held_out_before(dataset, cut):
+    if (
+        arguments.weights
+        and not arguments.split
+        and len(dataset.splits) == 1
+        and not held_out_before(dataset, twins, cut)
+    ):
         print("This data is in one piece, so all of it is scored.")
         split = next(iter(dataset.splits))
     else:
         cut_splits(dataset, twins, experiment, cut)
         split = arguments.split or ("val" if "val" in dataset.splits else experiment.validate_on)
-    records = dataset.split(split)
+    records, leaked = dataset.split(split), list(twins.leaked(dataset, split))
+    if arguments.good:
+        good = read_backgrounds(require_path(arguments.good, "folder"), dataset)
+        for record in good:
+            record.image_id = str(record.path)
+        records += good
+        leaked += [False] * len(good)
     if arguments.save_labels:
         write_labels(arguments.save_labels, dataset, records)
 
@@ -77,7 +96,7 @@ def main(arguments: argparse.Namespace) -> None:
         thresholds = [DEFAULT_THRESHOLD] * len(dataset.classes)
     else:
         return
-    report = full_report(dataset, split, detections, twins.leaked(dataset, split), thresholds)
+    report = full_report(dataset, split, detections, np.array(leaked), thresholds)
     print(*summary_lines(report), "", table(class_rows(report)), sep="\n")
     if arguments.json:
         write_json(arguments.json, report)
@@ -110,6 +129,7 @@ def _calibrate(predictor: Predictor, checkpoint: Checkpoint, dataset: Dataset, o
     from common.data.records import match_classes
     from common.evaluation.evaluate import detect_as
     from common.evaluation.matching import match
+    from common.evaluation.metrics import score_curve
     from common.evaluation.operating import choose_thresholds
 
     records = dataset.split("val")
@@ -118,6 +138,8 @@ def _calibrate(predictor: Predictor, checkpoint: Checkpoint, dataset: Dataset, o
     for label, index in enumerate(match_classes(predictor.classes, dataset.classes)):
         if index >= 0 and matches[index].labelled.any():
             predictor.thresholds[label] = chosen[index]
+            if (reach := score_curve(matches[index]).recall[0]) < predictor.experiment.required_recall:
+                print(f"Warning: {dataset.classes[index]} reaches only {reach:.0%} recall on val, at any threshold.")
     if out:
         dataclasses.replace(checkpoint, experiment=predictor.experiment, thresholds=predictor.thresholds).save(out)
         print(f"Saved {out} with the thresholds below.")

@@ -18,7 +18,7 @@ FORMATS = ("images", "json", "csv", "yolo")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_weights(parser, kinds="a checkpoint or an .onnx file")
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="and any key=value settings, such as tile=512")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/predict")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/predict, then -2, -3, ...")
     parser.add_argument("--threshold", type=float, help="one score for all classes, instead of the stored ones")
     parser.add_argument("--save", default=",".join(FORMATS), metavar="KINDS", help="default: %(default)s")
 
@@ -57,5 +57,5 @@ def main(arguments: argparse.Namespace) -> int:
     counts = "".join(f"\n  {name}: {count}" for name, count in found.most_common())
     rate = images / (time.perf_counter() - started)
     print(f"Defects in {flagged} of {images} images, at {rate:.0f} images/s.{counts}")
-    print(f"Wrote {out}" + (f". {unreadable} files could not be read." if unreadable else ""))
+    print(f"Wrote {out}" + (f". Unreadable files: {unreadable}." if unreadable else ""))
     return int(unreadable > 0)

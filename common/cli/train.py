@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--exp", metavar="FILE", help="an experiment file, or `ppfs` or `ffmde` for a paper's full model"
     )
     parser.add_argument("--data", metavar="PATH", help="a data set's folder, data.yaml or COCO file")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: runs/NAME)")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="the run's folder (default: runs/NAME, then -2, -3, ...)"
+    )
     parser.add_argument("--weights", metavar="FILE", help="start from a checkpoint, ours or an Ultralytics YOLO's")
     parser.add_argument("--resume", action="store_true", help="go on with the run in --out, or the latest of this name")
     add_settings(parser, "override any of the settings below")
@@ -51,7 +53,7 @@ def _plan(arguments: argparse.Namespace) -> tuple[Plan, Path, RunFolder | None]:
 
     # A job that was killed before it wrote anything has nothing to resume, and simply starts.
     if arguments.resume and not (arguments.out and is_free(arguments.out)):
-        run = RunFolder(wanted) if arguments.out else RunFolder.latest(wanted)
+        run = RunFolder(wanted) if arguments.out else RunFolder.latest(wanted, changes, own)
         plan = run.read_plan(own)
         if arguments.exp and name != plan.name:
             raise UserError(f"{run.path} is a run of {plan.name}, not of {name}. Leave --exp out to resume it.")

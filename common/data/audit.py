@@ -39,7 +39,7 @@ def audit(dataset: Dataset, twins: Twins) -> dict[str, Any]:
     }
 
 
-def families(records: list[Record], numbers: dict[Any, int]) -> list[list[Record]]:
+def families(records: list[Record], numbers: dict[Any, Any]) -> list[list[Record]]:
     members = defaultdict(list)
     for record in records:
         members[numbers[record.path]].append(record)

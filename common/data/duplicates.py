@@ -23,10 +23,8 @@ MIN_DETAIL_CORRELATION = 0.9  # of their fine detail, in which plain surfaces un
 
 
 class Families(NamedTuple):
-    """Images with equal numbers belong together."""
-
-    near: np.ndarray  # the same picture
-    exact: np.ndarray  # the same pixels
+    near: np.ndarray  # equal for images of the same picture
+    digests: list[str]  # of the pixels
     bit_depth: int | None  # the most that any 16-bit file uses
 
 
@@ -35,27 +33,27 @@ def find_duplicates(paths: Sequence[Path], problems: list[Problem]) -> Families:
 
     depths: set[int] = set()
 
-    def look(path: Path) -> tuple[bytes, np.ndarray]:
+    def look(path: Path) -> tuple[str, np.ndarray]:
         try:
             image = read_rgb(path)
         except UnreadableImage as error:
             problems.append(Problem("unreadable image", str(path), error.reason, fatal=True))
-            return bytes(path), np.zeros((SIDE, SIDE), np.uint8)
+            return str(path), np.zeros((SIDE, SIDE), np.uint8)
         if image.dtype == np.uint16:
             depths.add(bits_used(image))
         grey = cv2.cvtColor(to_eight_bits(image), cv2.COLOR_RGB2GRAY)
-        return hashlib.sha256(image.data).digest(), cv2.resize(grey, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+        return hashlib.sha256(image.data).hexdigest()[:20], cv2.resize(grey, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
 
-    numbers: dict[bytes, int] = {}
-    exact, thumbnails = [], []
+    numbers: dict[str, int] = {}
+    digests, thumbnails = [], []
     chunks = (paths[start : start + 8] for start in range(0, len(paths), 8))
     for chunk in map_ahead(lambda chunk: [look(path) for path in chunk], chunks):
         for digest, thumbnail in chunk:
             if digest not in numbers:
                 numbers[digest] = len(numbers)
                 thumbnails.append(thumbnail)
-            exact.append(numbers[digest])
-    return Families(_families(thumbnails)[exact], np.array(exact), max(depths, default=None))
+            digests.append(digest)
+    return Families(_families(thumbnails)[[numbers[digest] for digest in digests]], digests, max(depths, default=None))
 
 
 def _families(thumbnails: list[np.ndarray]) -> np.ndarray:

@@ -71,7 +71,7 @@ class Dataset:
     splits: dict[str, list[Record]]
     problems: list[Problem] = field(default_factory=list)
     held_out: dict[str, float] = field(default_factory=dict)  # the shares to cut for splits that it lacks
-    cut: dict[str, list[str]] = field(default_factory=dict)  # the splits that we did cut, as paths from the root
+    cut: dict[str, list[str]] = field(default_factory=dict)  # the splits that we did cut, as digests of their images
 
     def name_of(self, record: Record) -> str:
         return Path(os.path.relpath(record.path, self.root)).as_posix()

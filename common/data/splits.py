@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from common.data.duplicates import find_duplicates
+from common.data.images import read_size
 from common.data.readers import read_dataset
+from common.data.readers.files import images_among, list_files
 from common.data.records import SPLITS, Dataset, Record
 from common.errors import UserError
 from common.experiment import Experiment
@@ -15,10 +17,10 @@ from common.experiment import Experiment
 
 @dataclass
 class Twins:
-    """For each image file, the number of its family of near-duplicates and of its exact copies."""
+    """For each image file, the number of its family of near-duplicates and a digest of its pixels."""
 
     near: dict[Path, int]
-    exact: dict[Path, int]
+    exact: dict[Path, str]
     bit_depth: int | None = None  # learnt while decoding them: the bits that the 16-bit files among them use
 
     @classmethod
@@ -27,7 +29,7 @@ class Twins:
         if not paths:
             return cls({}, {})
         near, exact, bit_depth = find_duplicates(paths, dataset.problems)
-        return cls(dict(zip(paths, near.tolist())), dict(zip(paths, exact.tolist())), bit_depth)
+        return cls(dict(zip(paths, near.tolist())), dict(zip(paths, exact)), bit_depth)
 
     def earlier_twins(self, dataset: Dataset, split: str) -> list[Record | None]:
         """For each image of a split, a twin that training has seen, or (for test) that chose the checkpoint."""
@@ -52,16 +54,21 @@ def read_checked(path: Path) -> tuple[Dataset, Twins]:
     return dataset, twins
 
 
-def held_out_before(dataset: Dataset, cut: dict[str, list[str]]) -> dict[str, set[Record]]:
-    """What is still there of the splits that an earlier run cut."""
-    by_name = {dataset.name_of(record): record for record in dataset.splits.get("train", [])}
-    found = {split: {by_name[name] for name in names if name in by_name} for split, names in cut.items()}
-    return {split: records for split, records in found.items() if records and split not in dataset.splits}
+def held_out_before(dataset: Dataset, twins: Twins, cut: dict[str, list[str]]) -> dict[str, set[Record]]:
+    """The splits that an earlier run cut, if most of their images are here, under whatever names."""
+    records, found = dataset.splits.get("train", []), {}
+    for split, digests in cut.items():
+        wanted = set(digests)
+        families = {twins.near[record.path] for record in records if twins.exact[record.path] in wanted}
+        members = {record for record in records if twins.near[record.path] in families}
+        if split not in dataset.splits and 2 * len(members) >= len(digests):
+            found[split] = members
+    return found
 
 
 def cut_splits(dataset: Dataset, twins: Twins, experiment: Experiment, cut: dict[str, list[str]]) -> None:
     """An earlier run's `cut` is reused, so that adding or removing images cannot put its training images in val."""
-    earlier = held_out_before(dataset, cut)
+    earlier = held_out_before(dataset, twins, cut)
     # A set that comes with a validation split keeps all its training images; so does a run that validates elsewhere.
     complete = "val" in dataset.splits or "train" not in dataset.splits or experiment.validate_on == "train"
     shares = {name: share for name, share in dataset.held_out.items() if not complete and name not in dataset.splits}
@@ -79,8 +86,19 @@ def cut_splits(dataset: Dataset, twins: Twins, experiment: Experiment, cut: dict
             )
         dataset.splits[name] = [record for record in dataset.splits["train"] if record in chosen]
         dataset.splits["train"] = [record for record in dataset.splits["train"] if record not in chosen]
-        dataset.cut[name] = [dataset.name_of(record) for record in dataset.splits[name]]
+        dataset.cut[name] = sorted(twins.exact[record.path] for record in chosen)
     dataset.splits = {name: dataset.splits[name] for name in SPLITS if name in dataset.splits}
+
+
+def read_backgrounds(folder: Path, dataset: Dataset) -> list[Record]:
+    """The folder's images, but for those that the data set has already: they may be held out, or have labels."""
+    if not (paths := images_among(list_files(folder))):
+        raise UserError(f"There are no images in the folder {folder}.")
+    known = [record.path for records in dataset.splits.values() for record in records]
+    families = find_duplicates(paths + known, dataset.problems).near
+    refuse_if_broken(dataset)
+    taken = set(families[len(paths) :])
+    return [Record.of(path, read_size(path)) for path, family in zip(paths, families) if family not in taken]
 
 
 def refuse_if_broken(dataset: Dataset) -> None:

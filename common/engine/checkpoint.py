@@ -27,7 +27,7 @@ class Checkpoint:
     classes: list[str]
     weights: dict[str, Tensor]  # the moving average, which is what was validated
     category_ids: list[int] = field(default_factory=list)  # each class's number in the data set's own files
-    cut: dict[str, list[str]] = field(default_factory=dict)  # the images that we held out of training, by split
+    cut: dict[str, list[str]] = field(default_factory=dict)  # digests of the images that we held out, by split
     thresholds: list[float] = field(default_factory=list)  # for each class, chosen on validation
     metrics: dict[str, float] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)  # what resuming needs; last.pt only
@@ -49,7 +49,10 @@ class Checkpoint:
 def load_checkpoint(path: Path, own: Experiment | None = None) -> Checkpoint:
     """One of ours or another framework's. `own` supplies a user's experiment class, if the run had one."""
     if not path.is_file():
-        raise UserError(f"There is no checkpoint file {path}.")
+        hint = f" Did you mean {path / 'best.pt'}?" if (path / "best.pt").exists() else ""
+        raise UserError(f"There is no checkpoint file {path}.{hint}")
+    if path.suffix.lower() == ".onnx":
+        raise UserError(f"{path} is an export: this needs the .pt checkpoint that it was made from.")
     try:
         _check_archive(path)
         if named := torch.serialization.get_unsafe_globals_in_checkpoint(path):

@@ -5,7 +5,6 @@ decided on the device. Gradients lie in one buffer and cross the ranks in one al
 hooks, cannot hang on an unused parameter and works under CUDA graphs.
 """
 
-import copy
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from common.data.loader import Batch
 from common.detector import Detector, Targets
+from common.engine.average import MovingAverage
 from common.engine.flat import flatten, flatten_model
 from common.engine.graphs import Accelerated
 from common.engine.optim import Schedule, build_optimizers
@@ -26,9 +26,8 @@ class Learner:
     def __init__(self, model: Detector, schedule: Schedule, runtime: Runtime) -> None:
         self.schedule, self.runtime, self.experiment = schedule, runtime, schedule.experiment
         self.model = model.to(runtime.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        self.average = copy.deepcopy(self.model).eval().requires_grad_(False)
+        self.average = MovingAverage(self.model)
         self.weights, self.statistics = flatten_model(self.model)
-        self.average_weights, self.average_statistics = flatten_model(self.average)
         self.good_statistics = self.statistics.clone()
 
         slots = [torch.zeros_like(parameter) for parameter in self.model.parameters()]
@@ -93,23 +92,24 @@ class Learner:
         if self.runtime.precision == "fp16":
             self.loss_scale.mul_(torch.where(finite, SCALE_GROWTH, 0.5))
 
-        self.pending_batches, self.updates = 0, self.updates + 1
-        share = 1 - self.schedule.ema_decay(self.updates)
-        self.average_weights.lerp_(self.weights, share)
-        self.average_statistics.lerp_(self.statistics, share)
+        self.updates += 1
+        self.average.update(self.weights, self.statistics, self.pending_batches, self.schedule.ema_decay(self.updates))
+        self.pending_batches = 0
 
     def state_dict(self) -> dict[str, Any]:
         """All but the moving average, which a checkpoint holds as its weights."""
         return {
             "model": self.model.state_dict(),
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "starting_statistics": self.average.start,
             "updates": self.updates,
             "counters": torch.stack([self.loss_scale, self.skipped, self.skipped_in_a_row]),
         }
 
     def load_state_dict(self, state: dict[str, Any], average: dict[str, Tensor]) -> None:
         self.model.load_state_dict(state["model"])
-        self.average.load_state_dict(average)
+        self.average.model.load_state_dict(average)
+        self.average.start.copy_(state["starting_statistics"])
         self.good_statistics.copy_(self.statistics)
         for optimizer, stored in zip(self.optimizers, state["optimizers"]):
             optimizer.load_state_dict(stored)

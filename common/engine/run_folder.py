@@ -29,13 +29,19 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def latest(cls, wanted: Path) -> "RunFolder":
-        """The most recent run among `wanted` and its numbered neighbours."""
+    def latest(cls, wanted: Path, changes: dict[str, Any], own: Experiment | None) -> "RunFolder":
+        """Among `wanted` and its numbered neighbours, the latest of those that best fit the given settings."""
         pattern = re.compile(re.escape(wanted.name) + r"(-\d+)?")
         runs = [path for path in wanted.parent.glob("*/config.json") if pattern.fullmatch(path.parent.name)]
         if not runs:
             raise UserError(f"There is no run to resume at {wanted}. Name its folder with --out.")
-        return cls(max(runs, key=lambda path: path.stat().st_mtime).parent)
+
+        def fit(config: Path) -> tuple[bool, int, float]:
+            stored = vars(cls(config.parent).read_plan(own).experiment)
+            same = [key for key, value in changes.items() if stored.get(key) == value]
+            return "data" in same, len(same), config.stat().st_mtime
+
+        return cls(max(runs, key=fit).parent)
 
     @property
     def config(self) -> Path:

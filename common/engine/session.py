@@ -4,13 +4,10 @@ import dataclasses
 from collections import Counter
 from pathlib import Path
 
-from common.data.duplicates import find_duplicates
-from common.data.images import read_size
 from common.data.loader import repeat_factors
-from common.data.readers.files import images_among, list_files
 from common.data.records import Dataset, Record
 from common.data.source import ImageSource
-from common.data.splits import open_dataset, refuse_if_broken
+from common.data.splits import open_dataset, read_backgrounds
 from common.data.synthetic import write_synthetic
 from common.engine.checkpoint import load_checkpoint
 from common.engine.run_folder import Plan, RunFolder
@@ -55,6 +52,10 @@ def run_session(plan: Plan, wanted: Path, resumed: RunFolder | None) -> None:
         best = max(history, key=fitness)
         scores = f"{100 * best['map50']:.1f} mAP50 and {100 * best['map']:.1f} mAP50:95 on {experiment.validate_on}"
         print(f"Best:    {run.best}, from epoch {best['epoch']}: {scores}")
+        if best["map50"] < 0.1:
+            print(
+                "         It finds next to nothing yet. Try more epochs, a larger image_size or tile=, or more images."
+            )
         print(f"Report:  {report_run(plan, run, dataset, leaked)}")
 
 
@@ -72,20 +73,9 @@ def _training_records(dataset: Dataset, experiment: Experiment) -> list[Record]:
         if not any((~record.crowd).any() for record in dataset.split(split)):
             raise UserError(f"The {split} split of {dataset.root} has no boxes. check_data shows what was found.")
     if experiment.backgrounds:
-        records += _backgrounds(Path(experiment.backgrounds), dataset)
+        records += read_backgrounds(Path(experiment.backgrounds), dataset)
     repeat_factors(ImageSource(records[:1], experiment), dataset.classes, experiment.repeat)  # refuses a mistyped one
     return records
-
-
-def _backgrounds(folder: Path, dataset: Dataset) -> list[Record]:
-    """The folder's images, but for those that the data set has already: they may be held out, or have labels."""
-    if not (paths := images_among(list_files(folder))):
-        raise UserError(f"There are no images in the backgrounds folder {folder}.")
-    known = [record.path for records in dataset.splits.values() for record in records]
-    families = find_duplicates(paths + known, dataset.problems).near
-    refuse_if_broken(dataset)
-    taken = set(families[len(paths) :])
-    return [Record.of(path, read_size(path)) for path, family in zip(paths, families) if family not in taken]
 
 
 def _banner(plan: Plan, dataset: Dataset, training_images: int, leaked: int, runtime: Runtime) -> str:

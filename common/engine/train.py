@@ -67,7 +67,7 @@ def train(
         line = {"epoch": epoch + 1} | train_epoch(learner, stream, epoch)
         line["images_per_s"] = len(batches.order(epoch)) / (time.perf_counter() - started)
 
-        predictor = Predictor.of(learner.average, for_inference(experiment), dataset.classes, runtime)
+        predictor = Predictor.of(learner.average.model, for_inference(experiment), dataset.classes, runtime)
         matches, metrics = score(validation, detect_split(predictor, validation, runtime), dataset.classes, leaked)
         line |= metrics | {"seconds": time.perf_counter() - started}
         is_best = all(fitness(line) > fitness(earlier) for earlier in history)
@@ -77,7 +77,7 @@ def train(
         checkpoint = Checkpoint(
             experiment,
             dataset.classes,
-            learner.average.state_dict(),
+            learner.average.model.state_dict(),
             dataset.category_ids,
             dataset.cut,
             choose_thresholds(matches, experiment.required_recall),

@@ -31,7 +31,7 @@ def detect_as(
     if unknown := [classes[label] for label in labelled if known[label] < 0]:
         raise UserError(
             f"The model does not know {', '.join(unknown)}: its classes are {', '.join(predictor.classes)}. "
-            "Classes are matched by name, so name them alike in the data set."
+            "Classes are matched by name, so name them alike in the data set's classes.txt or data.yaml."
         )
     theirs = np.array(match_classes(predictor.classes, classes))
     detections = [

@@ -22,12 +22,13 @@ def summary_lines(report: dict[str, Any]) -> list[str]:
         )
     parts = report["inspection"]
     good = f"{percent(parts['falsely_rejected'])}% of {parts['good_parts']} good parts are falsely rejected"
+    caught = f"{percent(parts['caught'])}% of {parts['defective_parts']} defective parts are caught"
     return [
         *lines,
         f"Small / medium / large: mAP {scores('map_small map_medium map_large')}, "
         f"mAR {scores('mar_small mar_medium mar_large')}; mAR at 1 / 10 / 100 boxes {scores('mar1 mar10 mar100')}",
-        f"At the thresholds below, {percent(parts['caught'])}% of {parts['defective_parts']} defective parts are "
-        f"caught; {good if parts['good_parts'] else 'the split has no good parts'}.",
+        f"At the thresholds below, {caught if parts['defective_parts'] else 'there are no defective parts'}; "
+        f"{good if parts['good_parts'] else 'there are no good parts (evaluate --good adds some)'}.",
     ]
 
 

@@ -12,33 +12,39 @@ from common.inference.predictor import Predictor, batch_size_for
 
 # The rest describe the model or its training, and would be silently ignored.
 INFERENCE_SETTINGS: tuple[str, ...] = (*RUNTIME_SETTINGS, "image_size", "stretch", "tile", "tile_overlap", "batch_size")
-INFERENCE_SETTINGS += ("required_recall", "bit_depth", "data")
+INFERENCE_SETTINGS += ("bit_depth", "data")
 Adjust = Callable[[Experiment], Experiment]
 
 
-def for_inference(trained: Experiment, adjust: Adjust = lambda stored: stored) -> Experiment:
+def for_inference(trained: Experiment, adjust: Adjust = lambda stored: stored, calibrates: bool = False) -> Experiment:
     """`adjust` applies the user's settings. Those of the machine that trained the model are left behind."""
     stored = dataclasses.replace(
         trained, **{key: getattr(Experiment, key) for key in (*RUNTIME_SETTINGS, "batch_size")}
     )
     experiment = adjust(stored)
+    if experiment.required_recall != stored.required_recall and not calibrates:
+        raise UserError(
+            "required_recall needs labels: give it to evaluate, with --calibrate NEW.pt, and use that file."
+        )
     for key, value in vars(experiment).items():
-        if key not in INFERENCE_SETTINGS and value != getattr(stored, key):
+        if key not in (*INFERENCE_SETTINGS, "required_recall") and value != getattr(stored, key):
             raise UserError(f"{key} was fixed in training. These can change: {', '.join(INFERENCE_SETTINGS)}.")
     return experiment
 
 
-def load_predictor(path: Path, own: Experiment | None, adjust: Adjust) -> tuple[Predictor, Checkpoint]:
+def load_predictor(
+    path: Path, own: Experiment | None, adjust: Adjust, calibrates: bool = False
+) -> tuple[Predictor, Checkpoint]:
     if path.suffix.lower() != ".onnx":
         checkpoint = load_checkpoint(path, own)
-        experiment, model = for_inference(checkpoint.experiment, adjust), checkpoint.build_model()
+        experiment, model = for_inference(checkpoint.experiment, adjust, calibrates), checkpoint.build_model()
         runtime = Runtime.choose(experiment)
         return Predictor.of(model, experiment, checkpoint.classes, runtime, checkpoint.thresholds, True), checkpoint
 
     from common.inference.onnx import open_onnx
 
     network, nms_iou, checkpoint = open_onnx(path)
-    experiment = for_inference(checkpoint.experiment, adjust)
+    experiment = for_inference(checkpoint.experiment, adjust, calibrates)
     if experiment.size != checkpoint.experiment.size:
         raise UserError(f"{path} was exported at another size. Export it again with this image_size.")
     batch_size = batch_size_for(experiment, on_gpu=False)

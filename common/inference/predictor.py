@@ -1,6 +1,5 @@
 """Images to detections in their own coordinates. Validation, evaluation and prediction all go through here."""
 
-import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +21,7 @@ from common.experiment import Experiment
 from common.inference.network import MIN_SCORE, Network, deploy, select
 from common.inference.seams import merge_tiles
 from common.inference.sources import Frame, Source, frames
+from common.settings import as_word, override
 
 CPU_BATCH_PIXELS = 16 * 224 * 224  # larger batches fall out of a CPU's cache
 
@@ -117,7 +117,8 @@ class Predictor:
         """From a checkpoint or an exported .onnx file. `settings` are an experiment's, such as `tile=512`."""
         from common.inference.loading import load_predictor
 
-        return load_predictor(Path(weights), own, lambda experiment: dataclasses.replace(experiment, **settings))[0]
+        words = [f"{key}={as_word(value)}" for key, value in settings.items()]
+        return load_predictor(Path(weights), own, lambda experiment: override(experiment, words))[0]
 
     def __call__(self, source: Source, threshold: float | None = None) -> Iterator[Prediction]:
         """A prediction for each image or video frame, lazily and in order, at the stored thresholds by default."""

@@ -89,6 +89,16 @@ def test_a_folder_of_new_images_is_scored_whole(trained, easy_data, tmp_path):
         shutil.copytree(easy_data / kind / "test", tmp_path / "new" / kind)
     data = make(tmp_path / "new", {"classes.txt": "dent\nhole\nrust"})
     assert evaluate(tmp_path, "--weights", trained / "best.pt", "--data", data)["images"] == 20
+    good = make(tmp_path / "good", {"a.png": None, "b.png": None})
+    assert evaluate(tmp_path, "--weights", trained / "best.pt", "--data", data, "--good", good)["images"] == 22
+
+
+def test_settings_that_would_do_nothing_are_refused(trained, easy_data, capsys):
+    words = ["--weights", trained / "best.pt", easy_data]
+    assert "--calibrate" in refusal(capsys, "predict", *words, "required_recall=0.99")
+    assert "--threshold 0.4" in refusal(capsys, "predict", *words, "threshold=0.4")
+    assert "fixed in training" in refusal(capsys, "predict", *words, "fsf=false")
+    assert "best.pt?" in refusal(capsys, "predict", "--weights", trained, easy_data)
 
 
 def test_classes_are_matched_by_name(trained, easy_data, tmp_path, capsys):

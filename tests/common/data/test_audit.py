@@ -8,7 +8,7 @@ import pytest
 
 from common.data.duplicates import find_duplicates
 from common.data.readers import read_dataset
-from common.data.splits import Twins, open_dataset
+from common.data.splits import Twins, held_out_before, open_dataset, read_checked
 from common.engine.checkpoint import load_checkpoint
 from common.experiment import Experiment
 from common.inference.predictor import Predictor
@@ -46,8 +46,11 @@ def test_a_cut_is_seeded_stratified_keeps_twins_together_and_outlasts_new_images
     assert other.cut != dataset.cut == open_dataset(tmp_path, Experiment(seed=7))[0].cut
     make(tmp_path, labelled({f"train/0{n}.png": photo(100 + n) for n in range(9)}))
     assert open_dataset(tmp_path, Experiment(), dataset.cut)[0].cut == dataset.cut
-    (tmp_path / dataset.cut["val"][0]).unlink()
-    assert open_dataset(tmp_path, Experiment(), dataset.cut)[0].cut["val"] == dataset.cut["val"][1:]
+    dataset.splits["val"][0].path.unlink()
+    again = open_dataset(tmp_path, Experiment(), dataset.cut)[0]
+    assert [record.path for record in again.splits["val"]] == [record.path for record in dataset.splits["val"][1:]]
+    namesakes = make(tmp_path / "new", labelled({name: photo(200 + n) for n, name in enumerate(images)}))
+    assert not held_out_before(*read_checked(namesakes), dataset.cut)
 
 
 def test_a_run_keeps_its_bit_depth_and_its_cut_for_fine_tuning(tmp_path):

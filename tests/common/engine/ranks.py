@@ -32,7 +32,7 @@ if __name__ == "__main__":
         learner = learner_for(tiny("ffmde", "precision=fp32"), runtime)
         torch.manual_seed(runtime.rank)
         learner.step(random_batch(runtime.rank, [0, 0] if runtime.rank else [2, 1]), 60)
-        results["one without boxes"] = torch.cat([learner.weights, learner.statistics, learner.average_weights])
+        results["one without boxes"] = torch.cat([learner.weights, learner.statistics, learner.average.weights])
         if runtime.rank:
             learner.model.backbone.register_forward_hook(lambda _, __, maps: [x * torch.nan for x in maps])
         learner.step(random_batch(0, [1, 1]), 61)

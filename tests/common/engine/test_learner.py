@@ -38,9 +38,25 @@ def test_an_update_equals_the_recipe_in_plain_pytorch():
     optimizer.step()
     assert_close(learner.model.state_dict(), model.state_dict(), atol=1e-4, rtol=1e-3)
     decay = 0.9999 * (1 - math.exp(-1 / 2))
-    for name, value in learner.average.state_dict().items():
+    for name, value in learner.average.model.state_dict().items():
+        latest = model.state_dict()[name]
+        if "running" in name:
+            latest = (latest - 0.97**2 * average[name]) / (1 - 0.97**2)
         if value.is_floating_point():
-            assert_close(value, decay * average[name] + (1 - decay) * model.state_dict()[name], atol=1e-4, rtol=1e-3)
+            assert_close(value, decay * average[name] + (1 - decay) * latest, atol=1e-4, rtol=1e-3)
+
+
+def test_the_average_has_the_datas_statistics_from_the_first_steps():
+    learner, batch = (
+        learner_for(tiny("ppfs", "precision=fp32", "lr=1e-9", "warmup_bias_lr=0")),
+        random_batch(0, [1] * 4),
+    )
+    for step in range(3):
+        learner.step(batch, step)
+    stem = learner.average.model.backbone[0]
+    assert_close(
+        stem.norm.running_var, stem.conv(learner.runtime.to_input(batch.images)).var((0, 2, 3)), rtol=0.01, atol=1e-5
+    )
 
 
 def test_the_papers_schedules():

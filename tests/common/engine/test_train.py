@@ -143,13 +143,14 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(unbroken, tiny_data, t
 def test_the_demo_is_labelled_numbered_and_overridable(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("common.engine.session.DEMO_IMAGES", {"train": 4, "val": 4})
-    for _ in range(2):
-        assert (
-            command("train", "--exp", ROOT / "experiments/yolo12s.py", "epochs=1", "image_size=64", "device=cpu") == 0
-        )
+    for seed in (42, 1):
+        settings = [f"seed={seed}", "epochs=1", "image_size=64", "device=cpu"]
+        assert command("train", "--exp", ROOT / "experiments/yolo12s.py", *settings) == 0
     assert sorted(os.listdir("runs")) == ["yolo12s-demo", "yolo12s-demo-2"] and "DEMO" in capsys.readouterr().out
     settings = json.loads(Path("runs/yolo12s-demo/config.json").read_text())["settings"]
     assert (settings["epochs"], settings["scale"]) == (1, "n")
+    assert command("train", "--exp", ROOT / "experiments/yolo12s.py", "seed=42", "--resume") == 0
+    assert "yolo12s-demo (resumed)" in capsys.readouterr().out
 
 
 def test_backgrounds_join_the_training_set_and_the_data_is_left_alone(tiny_data, tmp_path, capsys):

@@ -46,11 +46,14 @@ class Embedding(nn.Module):
         self.positions = nn.Parameter(torch.zeros(4, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        # Adaptive pooling does not export, so an awkward size is first enlarged to a multiple of the grid.
-        window = [math.ceil(side / self.grid) for side in x.shape[-2:]]
-        if any(side % self.grid for side in x.shape[-2:]):
-            x = F.interpolate(x, [side * self.grid for side in window])
-        pooled, half = to_tokens(F.max_pool2d(x, window)), self.grid // 2
+        # Adaptive pooling does not export, so an awkward side is first enlarged to a multiple of the grid. That goes
+        # by whole-number indices, because runtimes round a nearest-neighbour resize differently.
+        x = x.permute(0, 2, 3, 1)
+        for axis, side in enumerate(x.shape[1:3], 1):
+            if (enlarged := math.ceil(side / self.grid) * self.grid) != side:
+                x = x.index_select(axis, torch.arange(enlarged, device=x.device) * side // enlarged)
+        window, half = [side // self.grid for side in x.shape[1:3]], self.grid // 2
+        pooled = to_tokens(F.max_pool2d(x.permute(0, 3, 1, 2), window))
         quadrants = pooled.unflatten(1, (2, half, 2, half)).transpose(2, 3).flatten(3).flatten(1, 2)
         return F.dropout(self.patches(quadrants) + self.positions, DROPOUT, self.training)
 

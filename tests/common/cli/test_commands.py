@@ -16,6 +16,7 @@ from common.engine.checkpoint import load_checkpoint
 from common.inference.predictor import Predictor
 from common.plots.fonts import legible
 from common.plots.gradcam import grad_cam
+from ffmde.cem import Embedding
 from tests.helpers import ROOT, command, make, refusal
 
 
@@ -166,6 +167,14 @@ def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp
     assert scores["map50"] == pytest.approx(original["map50"], abs=1e-3)
     assert Predictor.load(exported).thresholds == Predictor.load(weights).thresholds
     assert "Export it again" in refusal(capsys, "evaluate", "--weights", exported, "image_size=256")
+
+
+def test_cem_exports_exactly_at_an_awkward_size():
+    runtime = pytest.importorskip("onnxruntime")
+    embedding, x = Embedding(4, grid=16).eval(), torch.randn(1, 4, 28, 14)
+    exported = torch.onnx.export(embedding, (x,), input_names=["x"], dynamo=True, verbose=False).model_proto
+    (theirs,) = runtime.InferenceSession(exported.SerializeToString()).run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(theirs, embedding(x).detach().numpy(), atol=1e-5)
 
 
 @pytest.mark.parametrize(

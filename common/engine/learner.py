@@ -68,17 +68,11 @@ class Learner:
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        settings = self.experiment
         mean_over_ranks(self.gradient)
         mean_over_ranks(self.statistics)
-        summed = settings.loss_reduction == "sum"
-        weight = (
-            settings.batch_size * self.runtime.world_size if summed else 1 / self.pending_batches
-        ) / self.loss_scale
-        norm = self.gradient.dot(self.gradient).sqrt() * weight
-        finite = (norm + self.statistics.sum()).isfinite()  # the same on every rank
-        self.gradient.mul_(weight * (settings.clip_norm / (norm + 1e-6)).clamp(max=1)).nan_to_num_(0, 0, 0)
-        self.good_statistics.copy_(self.statistics.copy_(self.statistics.where(finite, self.good_statistics)))
+        finite = self._scale_and_clip() & self.statistics.sum().isfinite()  # the same on every rank
+        self.statistics.copy_(self.statistics.where(finite, self.good_statistics))
+        self.good_statistics.copy_(self.statistics)
 
         skip = (~finite).float()
         with self.runtime.autocast():
@@ -95,6 +89,15 @@ class Learner:
         self.updates += 1
         self.average.update(self.weights, self.statistics, self.pending_batches, self.schedule.ema_decay(self.updates))
         self.pending_batches = 0
+
+    def _scale_and_clip(self) -> Tensor:
+        """Turn the accumulated mean over ranks into the step's gradient. Returns whether it was finite."""
+        settings = self.experiment
+        images = settings.batch_size * self.runtime.world_size
+        weight = (images if settings.loss_reduction == "sum" else 1 / self.pending_batches) / self.loss_scale
+        norm = self.gradient.dot(self.gradient).sqrt() * weight
+        self.gradient.mul_(weight * (settings.clip_norm / (norm + 1e-6)).clamp(max=1)).nan_to_num_(0, 0, 0)
+        return norm.isfinite()
 
     def state_dict(self) -> dict[str, Any]:
         """All but the moving average, which a checkpoint holds as its weights."""

@@ -22,41 +22,41 @@ DEMO_IMAGES = {"train": 480, "val": 96}
 
 
 def run_session(plan: Plan, wanted: Path, resumed: RunFolder | None) -> None:
-    experiment = plan.experiment
-    with join_ranks(experiment) as runtime:
-        run = resumed
+    with join_ranks(plan.experiment) as runtime:
+        run, data, earlier = resumed, Path(plan.experiment.data), plan.weights
         if plan.demo:
             run = run or _create(plan, wanted, runtime)
-            if runtime.leads and not (run.demo_data / "data.yaml").exists():
-                write_synthetic(run.demo_data, DEMO_IMAGES)
-            runtime.gather(None)
-        started = run is not None and run.last.exists()
-        earlier = run.last if run and started else Path(plan.weights) if plan.weights else None
-        cut = load_checkpoint(earlier, experiment).cut if earlier else None
-        dataset, twins = open_dataset(run.demo_data if run and plan.demo else Path(experiment.data), experiment, cut)
-        experiment = dataclasses.replace(experiment, bit_depth=experiment.bit_depth or twins.bit_depth)
+            data = _demo_data(run, runtime)
+        if run and run.last.exists():  # last.pt takes the place of the starting weights
+            earlier = str(run.last)
+        cut = load_checkpoint(Path(earlier), plan.experiment).cut if earlier else None
+        dataset, twins = open_dataset(data, plan.experiment, cut)
+        experiment = dataclasses.replace(plan.experiment, bit_depth=plan.experiment.bit_depth or twins.bit_depth)
         plan = dataclasses.replace(plan, experiment=experiment)
-        leaked = twins.leaked(dataset, experiment.validate_on)
-        records = _training_records(dataset, experiment)
+        records, leaked = _training_records(dataset, experiment), twins.leaked(dataset, experiment.validate_on)
         if runtime.leads:
             print(_banner(plan, dataset, len(records), int(leaked.sum()), runtime))
-        if started:
+        if run and run.last.exists():
             model = experiment.build_model(len(dataset.classes))
         else:
             model = starting_model(plan, dataset.classes, records, runtime)
         run = run or _create(plan, wanted, runtime)  # only now, so that a mistake above leaves nothing behind
         if runtime.leads:
             print(f"Run:     {run.path}{' (resumed)' if resumed else ''}", flush=True)
-        history = train(plan, dataset, records, leaked, model, run, runtime)
+        best = max(train(plan, dataset, records, leaked, model, run, runtime), key=fitness)
     if runtime.leads:
-        best = max(history, key=fitness)
         scores = f"{100 * best['map50']:.1f} mAP50 and {100 * best['map']:.1f} mAP50:95 on {experiment.validate_on}"
         print(f"Best:    {run.best}, from epoch {best['epoch']}: {scores}")
         if best["map50"] < 0.1:
-            print(
-                "         It finds next to nothing yet. Try more epochs, a larger image_size or tile=, or more images."
-            )
+            print("         It finds next to nothing yet. Try more epochs, more images, or a larger image_size.")
         print(f"Report:  {report_run(plan, run, dataset, leaked)}")
+
+
+def _demo_data(run: RunFolder, runtime: Runtime) -> Path:
+    if runtime.leads and not (run.demo_data / "data.yaml").exists():
+        write_synthetic(run.demo_data, DEMO_IMAGES)
+    runtime.gather(None)  # the others wait for it
+    return run.demo_data
 
 
 def _create(plan: Plan, wanted: Path, runtime: Runtime) -> RunFolder:

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from common.data.images import IMAGE_SUFFIXES
 from common.data.presets import KOLEKTOR
@@ -45,9 +46,8 @@ def read_dataset(source: Path) -> Dataset:
         raise UserError(f"Found no labelled images in {root}. Name the folder that holds both images and labels.")
     ids = [category_ids.get(index, index) for index in range(len(classes))]
     held_out = (KOLEKTOR if layout == "masks" else preset).held_out
-    return Dataset(
-        root, f"{layout}, {preset.name}" if preset.name else layout, classes, ids, splits, problems, held_out
-    )
+    description = f"{layout}, {preset.name}" if preset.name else layout
+    return Dataset(root, description, classes, ids, splits, problems, held_out)
 
 
 def _read_labels(
@@ -61,28 +61,21 @@ def _read_labels(
         "VOC": with_suffix(files, ".xml"),
         "masks": [path for path in with_suffix(files, *IMAGE_SUFFIXES) if is_mask(path)],
     }
-    covered = {layout: {subject(path) for path in paths} & names for layout, paths in candidates.items()}
-    matches = {layout: sum(subject(path) in names for path in paths) for layout, paths in candidates.items()}
-    is_yaml = bool(with_suffix([source], ".yaml", ".yml")) and source.is_file()
+    paired = {layout: [path for path in paths if subject(path) in names] for layout, paths in candidates.items()}
+    most = max(map(len, paired.values()))
+    is_yaml = source.is_file() and source.suffix.lower() != ".json"
     config = source if is_yaml else find_config(files) if source.is_dir() else None
-    if source.is_file() and not is_yaml or not (config and (is_yaml or matches["YOLO"])):
-        try:
-            documents = coco_documents(files if source.is_dir() else [source])
-        except UserError:
-            if source.is_file() or not any(matches.values()):
-                raise
-            documents = {}  # a stray file beside labels of another format
-        listed = sum(len(document["images"] or ()) for document in documents.values())
-        if documents and (source.is_file() or listed >= max(matches.values())):  # not an export of one split
-            return "COCO", *read_coco(root, files, documents, problems)
+    configured = is_yaml or (config and paired["YOLO"])
+    if not configured and (documents := _coco_files(source, files, most)):
+        return "COCO", *read_coco(root, files, documents, problems)
     # Where a set comes in several formats, VOC names its classes itself; YOLO needs its data.yaml for that.
     preference = ("YOLO", "VOC", "masks") if config else ("VOC", "YOLO", "masks")
-    layout = "YOLO" if is_yaml else next(name for name in preference if matches[name] >= max(matches.values()) / 2)
-    for other in {"YOLO", "VOC"} - {layout} if layout != "masks" else ():
-        strays = covered[other] - covered[layout]
-        for path in (path for path in candidates[other] if subject(path) in strays):
-            detail = f"the data set is {layout}, but this image is labelled in {other} alone; convert or remove it."
-            problems.append(Problem("mixed formats", str(path), detail, fatal=True))
+    layout = "YOLO" if is_yaml else next(name for name in preference if len(paired[name]) >= most / 2)
+    if other := {"YOLO": "VOC", "VOC": "YOLO"}.get(layout):
+        covered = set(map(subject, paired[layout]))
+        detail = f"the data set is {layout}, but this image is labelled in {other} alone; convert or remove it."
+        strays = (path for path in paired[other] if subject(path) not in covered)
+        problems += [Problem("mixed formats", str(path), detail, fatal=True) for path in strays]
     if layout == "YOLO":
         annotated, classes = read_yolo(root, files, config, problems)
         return layout, annotated, {name: number for number, name in enumerate(classes)}
@@ -92,6 +85,20 @@ def _read_labels(
     pairs = pair_labels(images, labels, root, problems)
     parse = parse_voc if layout == "VOC" else parse_mask
     return layout, read_label_files(arrange(pairs, files, root, problems), pairs, parse, problems), {}
+
+
+def _coco_files(source: Path, files: list[Path], labelled_otherwise: int) -> dict[Path, dict[str, Any]]:
+    """Beside labels of another format, a broken JSON file is a stray, and one with fewer images only an export."""
+    if source.is_file():
+        return coco_documents([source])
+    try:
+        documents = coco_documents(files)
+    except UserError:
+        if not labelled_otherwise:
+            raise
+        return {}
+    listed = sum(len(document["images"] or ()) for document in documents.values())
+    return documents if listed >= labelled_otherwise else {}
 
 
 def identify(records: list[Record], root: Path) -> list[Record]:

@@ -79,7 +79,7 @@ def main() -> int:
     command = sys.argv[1].replace("-", "_") if len(sys.argv) > 1 else ""
     if command in COMMANDS:
         return run(command, sys.argv[2:], f"defectdet {command}")
-    print(f"usage: defectdet {{{','.join(COMMANDS)}}} ...\n")
-    for name in COMMANDS:
-        print(f"  {name:<11} {(importlib.import_module(f'common.cli.{name}').__doc__ or '').splitlines()[0]}")
+    summaries = {name: (importlib.import_module(f"common.cli.{name}").__doc__ or "") for name in COMMANDS}
+    lines = [f"  {name:<11} {summary.splitlines()[0]}" for name, summary in summaries.items()]
+    print("\n".join([f"usage: defectdet {{{','.join(COMMANDS)}}} ...", "", *lines]))
     return 0 if command in ("_h", "__help") else 2

@@ -56,7 +56,7 @@ def main(arguments: argparse.Namespace) -> None:
         predictor, checkpoint = load_predictor(
             arguments.weights,
             own_experiment(arguments),
-            lambda stored: override(stored, arguments.settings),
+            arguments.settings,
             calibrates=True,
         )
         experiment, cut = predictor.experiment, checkpoint.cut
@@ -82,7 +82,7 @@ def main(arguments: argparse.Namespace) -> None:
         good = read_backgrounds(require_path(arguments.good, "folder"), dataset)
         for record in good:
             record.image_id = str(record.path)
-        records += good
+        records = dataset.splits[split] = records + good
         leaked += [False] * len(good)
     if arguments.save_labels:
         write_labels(arguments.save_labels, dataset, records)

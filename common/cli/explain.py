@@ -10,7 +10,6 @@ from pathlib import Path
 from common.cli.shared import add_weights, own_experiment, require_path, split_settings
 from common.errors import UserError
 from common.files import new_folder, refuse_if_taken, write_atomically
-from common.settings import override
 
 IMAGES = 4
 
@@ -42,7 +41,7 @@ def main(arguments: argparse.Namespace) -> None:
 
     files = [file for source in sources for file in find_files(source)]
     checkpoint = load_checkpoint(arguments.weights, own_experiment(arguments))
-    experiment = for_inference(checkpoint.experiment, lambda stored: override(stored, settings))
+    experiment = for_inference(checkpoint.experiment, settings)
     views = []
     for frame in frames(files[:: max(1, len(files) // IMAGES)]):
         try:

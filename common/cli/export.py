@@ -6,7 +6,6 @@ from pathlib import Path
 
 from common.cli.shared import add_settings, add_weights, own_experiment, require_path
 from common.errors import UserError
-from common.settings import override
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +24,7 @@ def main(arguments: argparse.Namespace) -> None:
     from common.inference.onnx import export
 
     checkpoint = load_checkpoint(arguments.weights, own_experiment(arguments))
-    experiment = for_inference(checkpoint.experiment, lambda stored: override(stored, arguments.settings))
+    experiment = for_inference(checkpoint.experiment, arguments.settings)
     error = export(dataclasses.replace(checkpoint, experiment=experiment), out)
     height, width = experiment.size
     print(f"Wrote {out}: {height}×{width}, any batch. ONNX Runtime agrees with PyTorch to {error:.0e}.")

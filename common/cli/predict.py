@@ -10,7 +10,6 @@ from pathlib import Path
 from common.cli.shared import add_weights, own_experiment, require_path, split_settings
 from common.errors import UserError
 from common.files import new_folder, refuse_if_taken, write_atomically
-from common.settings import override
 
 FORMATS = ("images", "json", "csv", "yolo")
 
@@ -38,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
     from common.inference.outputs import output_names, write_predictions
 
     own = own_experiment(arguments)
-    predictor, checkpoint = load_predictor(arguments.weights, own, lambda stored: override(stored, settings))
+    predictor, checkpoint = load_predictor(arguments.weights, own, settings)
     predictions, out = predictor(files, arguments.threshold), new_folder(arguments.out or Path("runs/predict"))
     if "yolo" in formats:
         write_atomically(out / "classes.txt", "".join(f"{name}\n" for name in predictor.classes))

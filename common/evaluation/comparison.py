@@ -16,7 +16,7 @@ from common.evaluation.bootstrap import Difference, difference, draw_weights, re
 from common.evaluation.evaluate import detect_as, per_class, score
 from common.experiment import RUNTIME_SETTINGS, Experiment
 from common.inference.loading import load_predictor
-from common.settings import as_word, override
+from common.settings import as_word
 from common.tables import Row, Table
 
 NOT_OF_THE_RECIPE = (*RUNTIME_SETTINGS, "seed", "data", "bit_depth")
@@ -82,7 +82,7 @@ def add_run(
     entry: Entry, run: RunFolder, dataset: Dataset, split: str, own: Experiment | None, words: list[str]
 ) -> Runtime:
     """Detect with the run's best checkpoint. The first of a row is also timed."""
-    predictor, checkpoint = load_predictor(run.best, own, lambda stored: override(stored, words))
+    predictor, checkpoint = load_predictor(run.best, own, words)
     if checkpoint.cut != dataset.cut:
         raise UserError(f"{run.path} held out other images than the first run did, so they cannot be compared.")
     runtime = Runtime.choose(predictor.experiment)

@@ -1,7 +1,7 @@
 """Opening a file of weights as a predictor, whether it is a checkpoint or an export."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 from common.engine.checkpoint import Checkpoint, load_checkpoint
@@ -9,19 +9,19 @@ from common.engine.runtime import Runtime
 from common.errors import UserError
 from common.experiment import RUNTIME_SETTINGS, Experiment
 from common.inference.predictor import Predictor, batch_size_for
+from common.settings import override
 
 # The rest describe the model or its training, and would be silently ignored.
 INFERENCE_SETTINGS: tuple[str, ...] = (*RUNTIME_SETTINGS, "image_size", "stretch", "tile", "tile_overlap", "batch_size")
 INFERENCE_SETTINGS += ("bit_depth", "data")
-Adjust = Callable[[Experiment], Experiment]
 
 
-def for_inference(trained: Experiment, adjust: Adjust = lambda stored: stored, calibrates: bool = False) -> Experiment:
-    """`adjust` applies the user's settings. Those of the machine that trained the model are left behind."""
+def for_inference(trained: Experiment, settings: Sequence[str] = (), calibrates: bool = False) -> Experiment:
+    """`settings` are the user's key=value words. Those of the machine that trained the model are left behind."""
     stored = dataclasses.replace(
         trained, **{key: getattr(Experiment, key) for key in (*RUNTIME_SETTINGS, "batch_size")}
     )
-    experiment = adjust(stored)
+    experiment = override(stored, settings)
     if experiment.required_recall != stored.required_recall and not calibrates:
         raise UserError(
             "required_recall needs labels: give it to evaluate, with --calibrate NEW.pt, and use that file."
@@ -33,18 +33,18 @@ def for_inference(trained: Experiment, adjust: Adjust = lambda stored: stored, c
 
 
 def load_predictor(
-    path: Path, own: Experiment | None, adjust: Adjust, calibrates: bool = False
+    path: Path, own: Experiment | None, settings: Sequence[str], calibrates: bool = False
 ) -> tuple[Predictor, Checkpoint]:
     if path.suffix.lower() != ".onnx":
         checkpoint = load_checkpoint(path, own)
-        experiment, model = for_inference(checkpoint.experiment, adjust, calibrates), checkpoint.build_model()
+        experiment, model = for_inference(checkpoint.experiment, settings, calibrates), checkpoint.build_model()
         runtime = Runtime.choose(experiment)
         return Predictor.of(model, experiment, checkpoint.classes, runtime, checkpoint.thresholds, True), checkpoint
 
     from common.inference.onnx import open_onnx
 
     network, nms_iou, checkpoint = open_onnx(path)
-    experiment = for_inference(checkpoint.experiment, adjust, calibrates)
+    experiment = for_inference(checkpoint.experiment, settings, calibrates)
     if experiment.size != checkpoint.experiment.size:
         raise UserError(f"{path} was exported at another size. Export it again with this image_size.")
     batch_size = batch_size_for(experiment, on_gpu=False)

@@ -21,7 +21,7 @@ from common.experiment import Experiment
 from common.inference.network import MIN_SCORE, Network, deploy, select
 from common.inference.seams import merge_tiles
 from common.inference.sources import Frame, Source, frames
-from common.settings import as_word, override
+from common.settings import as_word
 
 CPU_BATCH_PIXELS = 16 * 224 * 224  # larger batches fall out of a CPU's cache
 
@@ -118,7 +118,7 @@ class Predictor:
         from common.inference.loading import load_predictor
 
         words = [f"{key}={as_word(value)}" for key, value in settings.items()]
-        return load_predictor(Path(weights), own, lambda experiment: override(experiment, words))[0]
+        return load_predictor(Path(weights), own, words)[0]
 
     def __call__(self, source: Source, threshold: float | None = None) -> Iterator[Prediction]:
         """A prediction for each image or video frame, lazily and in order, at the stored thresholds by default."""

@@ -1,7 +1,7 @@
 """The contract between a detector and the shared code.
 
 model(images, *model.prompts(targets)) -> outputs      a named tuple of tensors, particular to the detector
-criterion(outputs, targets)            -> named losses, already weighted; the loop adds them up
+criterion(outputs, batch)              -> named losses, already weighted; the loop adds them up
 model.decode(outputs)                  -> candidate boxes and their class scores
 """
 
@@ -19,7 +19,40 @@ class Targets(NamedTuple):
     valid: Tensor  # (B, M), false for padding; an image's real boxes come first
 
 
-Criterion = Callable[[Any, Targets], dict[str, Tensor]]
+class Batch(NamedTuple):
+    """This rank's share of a training batch: its images, and their `Targets`."""
+
+    pixels: Tensor  # (B, H, W, 3) uint8: a quarter of the bytes to move, and already channels-last
+    boxes: Tensor
+    labels: Tensor
+    valid: Tensor
+    progress: float = 0.0  # through the run, from 0 to 1
+
+    @property
+    def images(self) -> Tensor:
+        """(B, 3, H, W) in [0, 1], as a model takes them."""
+        return self.pixels.permute(0, 3, 1, 2) / 255
+
+    @property
+    def targets(self) -> Targets:
+        return Targets(self.boxes, self.labels, self.valid)
+
+    def map(self, change: Callable[[Tensor], Any]) -> "Batch":
+        """The batch with each of its tensors changed."""
+        return Batch(change(self.pixels), change(self.boxes), change(self.labels), change(self.valid), self.progress)
+
+
+class BoxCensus(NamedTuple):
+    """All the boxes of the training set."""
+
+    sides: Tensor  # (N, 2) width and height, in the pixels of the model's input
+    labels: Tensor  # (N,)
+    images: int
+
+
+Criterion = Callable[[Any, Batch], dict[str, Tensor]]  # the outputs reach it in fp32
+BoxLoss = Callable[[Tensor, Tensor], Tensor]  # predicted and labelled boxes, (N, 4) pixel xyxy -> (N,)
+NeckBlock = Callable[[str, int, int], nn.Module]  # from its name in the neck, and its input and output channels
 
 
 class Detector(nn.Module):

@@ -4,13 +4,15 @@ import contextlib
 import itertools
 import json
 import os
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from common.errors import UserError
 
 OUTPUT_MARKER = ".defectdet"  # in every folder that we fill, so that none is ever read as part of a data set
+LOCK = ".lock"
+DEMO_DATA = "demo-data"  # in the folder of a run that made its own
 
 
 def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
@@ -45,15 +47,36 @@ def refuse_if_taken(folder: Path | None, cure: str = "Choose another --out.") ->
         raise UserError(f"{folder} is in use, and is never overwritten. {cure}")
 
 
-def new_folder(wanted: Path) -> Path:
-    """Claim `wanted` for output or, if that is taken, the first free one of `wanted-2`, `wanted-3`, ..."""
-    for number in itertools.count(1):
-        folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
-        if is_free(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            marker = folder / OUTPUT_MARKER
-            # Creating the marker is the claim, so jobs that start together differ. An old one has been abandoned.
-            with contextlib.suppress(FileExistsError):
-                marker.touch(exist_ok=marker.exists() and time.time() - marker.stat().st_mtime > 2)
-                break
-    return folder
+@contextlib.contextmanager
+def hold(folder: Path, wait: float = 0) -> Iterator[bool]:
+    """Keep other processes out of a folder; yields whether that could be done. The lock dies with its process."""
+    import filelock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / LOCK, timeout=wait)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(filelock.Timeout):
+            stack.enter_context(lock)
+        yield lock.is_locked
+
+
+@contextlib.contextmanager
+def new_folder(named: Path | None, default: Path) -> Iterator[Path]:
+    """Hold an empty folder for output: the one `named`, or the first free one of `default`, `default-2`, ..."""
+    numbered = (default.with_name(f"{default.name}-{number}") for number in itertools.count(2))
+    for folder in [named] if named else itertools.chain([default], numbered):
+        if not is_free(folder):
+            continue
+        with hold(folder) as held:
+            if held and is_free(folder):  # another process may have filled it in between
+                (folder / OUTPUT_MARKER).touch()
+                yield folder
+                return
+    raise UserError(f"{named} is in use, and is never overwritten. Choose another --out.")
+
+
+def require_path(path: str | Path, what: str) -> Path:
+    found = Path(path).expanduser().absolute()
+    if not str(path) or not found.exists():
+        raise UserError(f"There is no {what} at '{path}'.")
+    return found

@@ -52,8 +52,10 @@ class FoldedUnit(nn.Module):
         self, like: nn.Conv2d | nn.ConvTranspose2d, kernel: Tensor, bias: Tensor, activation: nn.Module
     ) -> None:
         super().__init__()
-        self.conv, self.activation = like, activation
-        self.conv.weight, self.conv.bias = nn.Parameter(kernel), nn.Parameter(bias)
+        self.conv = like
+        self.conv.weight = nn.Parameter(kernel)
+        self.conv.bias = nn.Parameter(bias)
+        self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
         return self.activation(self.conv(x))
@@ -117,7 +119,8 @@ class ParallelUnits(Foldable):
         return F.silu(self.large(x) + self.small(x))
 
     def folded(self) -> nn.Module:
-        (large, large_bias), (small, small_bias) = self.large.kernel_and_bias(), self.small.kernel_and_bias()
+        large, large_bias = self.large.kernel_and_bias()
+        small, small_bias = self.small.kernel_and_bias()
         return FoldedUnit(self.large.conv, large + centred(small, large.shape[-1]), large_bias + small_bias, nn.SiLU())
 
 
@@ -127,16 +130,30 @@ class Aggregate(nn.Module):
     def __init__(self, inputs: int, outputs: int, hidden: int, blocks: Sequence[nn.Module], split: bool) -> None:
         super().__init__()
         self.hidden = hidden
-        self.enter = Unit(inputs, (1 + split) * hidden)
+        first_parts = 2 if split else 1
+        self.enter = Unit(inputs, first_parts * hidden)
         self.blocks = nn.ModuleList(blocks)
-        self.merge = Unit((1 + split + len(blocks)) * hidden, outputs)
+        self.merge = Unit((first_parts + len(blocks)) * hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         parts = [self.enter(x)]
         latest = parts[0][:, -self.hidden :].contiguous(memory_format=torch.channels_last)
         for block in self.blocks:
-            parts.append(latest := block(latest))
+            latest = block(latest)
+            parts.append(latest)
         return self.merge(torch.cat(parts, 1))
+
+
+class Branch(nn.Sequential):
+    """Layers in a row that end in a convolution or a linear layer, whose starting values often matter."""
+
+    @property
+    def output(self) -> nn.Conv2d | nn.Linear:
+        return cast(nn.Conv2d | nn.Linear, self[-1])
+
+
+def bias_of(layer: nn.Module) -> Tensor:
+    return layer.get_parameter("bias")
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:

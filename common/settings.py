@@ -1,130 +1,177 @@
-"""Getting an experiment from a file, from `key=value` words, and to and from a checkpoint."""
+"""The settings that all detectors share, in groups by how long they matter.
 
-import dataclasses
-import importlib
-import importlib.util
-import inspect
-import re
-import sys
-import traceback
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+An experiment inherits from every group, so to its user they are flat; a function asks for the one that it needs.
+The comment beside a setting is its entry in `--help`.
+"""
 
-from common.errors import UserError, suggest
-from common.experiment import Experiment
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import PurePath
+from typing import Any, Literal
 
-DETECTOR_PACKAGES = ("ppfs", "ffmde")  # the only modules that a name on the command line or in a checkpoint imports
-BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+from common.errors import UserError
+from common.overrides import read_value
+from common.values import Size, as_word
 
-
-def load_experiment(source: str) -> Experiment:
-    """The `experiment` that a Python file defines, or a paper's full experiment by its package's name."""
-    if source in DETECTOR_PACKAGES:
-        return importlib.import_module(f"{source}.experiment").experiment
-    path = Path(source)
-    spec = importlib.util.spec_from_file_location(f"experiment_file_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        neighbours = [*map(str, path.parent.glob("*.py")), *DETECTOR_PACKAGES]
-        meant = Path("experiments", f"{path.stem}.py")
-        hint = f" Did you mean {meant}?" if meant.exists() else suggest(source, neighbours)
-        raise UserError(f"There is no experiment file {source}.{hint}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
-        raise UserError(f"{source}{f':{lines[-1]}' if lines else ''}: {error}") from error
-    if not isinstance(getattr(module, "experiment", None), Experiment):
-        raise UserError(f"{source} must define `experiment`, as in `experiment = PPFSExperiment(epochs=100)`.")
-    return override(module.experiment, [f"{key}={as_word(value)}" for key, value in _simple(module.experiment)])
+STRIDE = 32  # of the coarsest feature map
 
 
-def parse_overrides(experiment: Experiment, words: Sequence[str]) -> dict[str, Any]:
-    types, known = get_type_hints(type(experiment)), [field.name for field in dataclasses.fields(experiment)]
-    changes = {}
-    for word in words:
-        key, equals, text = word.partition("=")
-        if not equals:
-            cure = f"Did you mean --data {word}?" if Path(word).exists() else "Settings are written as in epochs=30."
-            raise UserError(f"Cannot read '{word}'. {cure}")
-        if key in ("threshold", "conf"):
-            raise UserError(f"Write predict --threshold {text}, or in Python, predictor(source, threshold={text}).")
-        if key not in known:
-            raise UserError(f"There is no setting '{key}'.{suggest(key, known)} train --help lists them all.")
-        try:
-            changes[key] = _parse(text, types[key])
-        except (ValueError, KeyError):
-            raise UserError(f"{word}: expected {_expected(types[key])}.") from None
-    return changes
+@dataclass(kw_only=True, frozen=True)
+class Settings:
+    """A group of settings. Values written in Python are checked just as typed ones are."""
+
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            if isinstance(value, str | int | float | PurePath):
+                object.__setattr__(self, key, read_value(self, key, value))
 
 
-def override(experiment: Experiment, words: Sequence[str]) -> Experiment:
-    return dataclasses.replace(experiment, **parse_overrides(experiment, words))
+def require(settings: Settings, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
+    for name in names.split():
+        value = getattr(settings, name)
+        if not holds(value):
+            raise UserError(f"{name}={as_word(value)}: it must be {rule}.")
 
 
-def as_word(value: Any) -> str:
-    """A setting's value as it is typed on the command line."""
-    if isinstance(value, tuple | list):
-        return "x".join(map(str, value))
-    return "auto" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+def require_non_negative(settings: Settings, group: type[Settings]) -> None:
+    """For the numbers that `group` declares. A user's own may be anything."""
+    names = [name for name in group.__annotations__ if type(getattr(settings, name)) in (int, float)]
+    require(settings, " ".join(names), "a finite number, not below 0", lambda value: 0 <= value < math.inf)
 
 
-def _simple(experiment: Experiment) -> list[tuple[str, Any]]:
-    """The settings whose values can be typed, and so checked, as words."""
-    plain = (str, int, float, Path)
-    return [(key, value) for key, value in vars(experiment).items() if isinstance(value, plain)]
+def names_of(*groups: type[Settings]) -> list[str]:
+    return [field.name for group in groups for field in fields(group)]
 
 
-def _parse(text: str, kind: Any) -> Any:
-    options = get_args(kind)
-    if get_origin(kind) is Literal:
-        return {option.lower(): option for option in options}[text.lower()]
-    if type(None) in options:
-        return None if text.lower() in ("auto", "none") else _parse(text, options[0])
-    if kind == int | tuple[int, int]:
-        sides = [int(side) for side in re.split("[x×,]", text.strip("()[]"), maxsplit=1)]
-        return sides[0] if len(sides) == 1 else tuple(sides)
-    return BOOLEANS[text.lower()] if kind is bool else {int: int, float: float, str: str}[kind](text)
+@dataclass(kw_only=True, frozen=True)
+class Preprocessing(Settings):
+    """How an image becomes the model's input. It lasts as long as the model does."""
+
+    image_size: Size = 640  # a side, or HEIGHTxWIDTH; multiples of 32
+    bit_depth: int | None = None  # how many bits 16-bit images use; auto finds it in the training data and keeps it
+    stretch: bool = False  # stretch images to that size instead of padding them
+    tile: int = 0  # cut images into tiles of this many pixels a side; 0 keeps them whole
+    tile_overlap: float = 0.2  # the least share of a tile that its neighbour also covers
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The network's input as (height, width)."""
+        if isinstance(self.image_size, int):
+            return self.image_size, self.image_size
+        height, width = self.image_size
+        return height, width
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_non_negative(self, Preprocessing)
+        fits = all(side >= 2 * STRIDE and side % STRIDE == 0 for side in self.size)
+        require(self, "image_size", f"a multiple of {STRIDE}, and at least {2 * STRIDE}", lambda _: fits)
+        require(self, "bit_depth", "auto, or from 8 to 16", lambda value: value is None or 8 <= value <= 16)
+        require(self, "tile", f"0, or at least {STRIDE}", lambda value: value == 0 or value >= STRIDE)
+        require(self, "tile_overlap", "below 1", lambda value: value < 1)
 
 
-def _expected(kind: Any) -> str:
-    options = get_args(kind)
-    if get_origin(kind) is Literal:
-        return "one of " + ", ".join(options)
-    if type(None) in options:
-        return f"{_expected(options[0])}, or auto"
-    names = {int: "a whole number", float: "a number", bool: "true or false", int | tuple[int, int]: "640 or 512x1024"}
-    return names.get(kind, "to find this setting in the experiment file: it cannot be typed")
+@dataclass(kw_only=True, frozen=True)
+class Postprocessing(Settings):
+    """How the model's candidates become detections."""
+
+    nms_iou: float | None = None  # drop a box that overlaps a better one by this; auto is 0.7, or no NMS for DETRs
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self, "nms_iou", "auto, or from 0 to 1", lambda value: value is None or 0 <= value <= 1)
 
 
-def describe(experiment: Experiment) -> str:
-    """The settings with their values and the comments that stand beside them in the source, for `--help`."""
-    own = [cls for cls in reversed(type(experiment).__mro__) if issubclass(cls, Experiment)]
-    sources = "".join(inspect.getsource(cls) for cls in own)
-    found = re.findall(r"^    (\w+): [^#\n]*(?:# (.*))?$", sources, re.MULTILINE)
-    comments = {key: "" for key, _ in found} | {key: comment for key, comment in found if comment}
-    settings = vars(experiment)
-    lines = [f"  {f'{key}={as_word(settings[key])}':<26} {comments[key]}" for key in comments if key in settings]
-    return "\n".join(line.rstrip() for line in lines)
+@dataclass(kw_only=True, frozen=True)
+class DataSettings(Settings):
+    """Which images train the model, and which choose its checkpoint and thresholds."""
+
+    data: str = ""  # a data set's folder or data.yaml; with none, training is a demo
+    backgrounds: str = ""  # a folder of defect-free images to add to the training set
+    repeat: str = ""  # show rare classes more often: `auto`, or factors such as `Hole:2.3,Dent:1.5`
+    validate_on: Literal["val", "test", "train"] = "val"  # the split that picks best.pt
+    required_recall: float = 0.0  # each class's threshold has the best F1 among those with this recall
+    split_seed: int = 0  # seeds the splits that we cut, apart from `seed` so that all seeds share them
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_non_negative(self, DataSettings)
+        require(self, "required_recall", "at most 1", lambda value: value <= 1)
 
 
-def to_primitives(experiment: Experiment) -> dict[str, Any]:
-    cls = type(experiment)
-    package = cls.__module__.partition(".")[0]
-    family = package if package in DETECTOR_PACKAGES else None
-    return {"family": family, "class": cls.__name__, "settings": dataclasses.asdict(experiment)}
+@dataclass(kw_only=True, frozen=True)
+class Augmentation(Settings):
+    mosaic: float = 1.0  # probability
+    mixup: float = 0.15  # probability
+    mosaic_off_epochs: int = 10  # the last epochs, with neither mosaic nor MixUp
+    zoom: float = 0.5  # images are scaled by U(1 - zoom, 1 + zoom)
+    shift: float = 0.1  # and moved by up to this share of their size
+    hue: float = 0.015  # the largest turn of the hue circle
+    saturation: float = 0.7  # gain of 1 ± this
+    brightness: float = 0.4  # gain of 1 ± this
+    flip_horizontal: float = 0.5  # probability
+    flip_vertical: float = 0.0  # probability
+    quarter_turns: float = 0.0  # probability of a turn by 90, 180 or 270 degrees
+    rotation: float = 0.0  # a further turn of up to this many degrees; a box grows to enclose its turned self
+    blur: float = 0.0  # Gaussian blur, with a sigma of up to this many pixels
+    noise: float = 0.0  # Gaussian noise, with a sigma of up to this share of full white
+    min_visible: float = 0.1  # a box is dropped once no more than this share of it is in view
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_non_negative(self, Augmentation)
+        shares = "mosaic mixup flip_horizontal flip_vertical quarter_turns shift noise"
+        require(self, shares, "at most 1", lambda value: value <= 1)
+        require(self, "zoom min_visible", "below 1", lambda value: value < 1)
+        require(self, "hue", "at most 0.4", lambda value: value <= 0.4)
+        require(self, "rotation", "at most 180", lambda value: value <= 180)
 
 
-def from_primitives(stored: dict[str, Any], own: Experiment | None = None) -> Experiment:
-    """Rebuild an experiment. A class from outside our packages is never imported: it has to be given as `own`."""
-    if stored["family"] in DETECTOR_PACKAGES:
-        base = load_experiment(stored["family"])
-    elif own is not None and type(own).__name__ == stored["class"]:
-        base = own
-    else:
-        raise UserError(f"This run used its own experiment class, {stored['class']}: name its file with --exp.")
-    settings = dict(stored["settings"])
-    if isinstance(settings["image_size"], list):  # JSON has no tuples
-        settings["image_size"] = tuple(settings["image_size"])
-    return dataclasses.replace(base, **settings)
+@dataclass(kw_only=True, frozen=True)
+class Optimisation(Settings):
+    """The schedule, which is the same on any number of devices."""
+
+    epochs: int = 200
+    patience: int = 0  # stop once this many epochs have passed without a new best; 0 never stops early
+    batch_size: int = 16  # images a batch, which the ranks share out
+    images_per_step: int = 64  # accumulate batches up to this many images an update; 0 never accumulates
+    loss_reduction: Literal["sum", "mean"] = "sum"  # over the images of an update
+    freeze: str = ""  # parts of the model that do not learn, such as `backbone` or `backbone.[0-4],neck.*.fsf`
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
+    lr: float = 0.01
+    final_lr: float = 0.01  # the share of lr at which the cosine ends; 1 keeps it constant
+    momentum: float = 0.937  # Nesterov's for SGD and Muon, beta 1 for AdamW
+    weight_decay: float = 5e-4  # on convolution and linear weights
+    warmup_epochs: float = 3.0
+    warmup_steps: int = 0  # in batches; the longer of the two warm-ups applies
+    warmup_momentum: float = 0.8  # where SGD's momentum starts
+    warmup_bias_lr: float = 0.1  # where the biases' learning rate starts
+    clip_norm: float = 10.0
+    ema_decay: float = 0.9999
+    ema_ramp: float = 2000.0  # the decay at update t is ema_decay * (1 - exp(-t / ema_ramp))
+    ema_horizon: float = 0.0  # if set, the average spans this share of the updates so far, whatever the run's length
+    seed: int = 42
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_non_negative(self, Optimisation)
+        require(self, "epochs batch_size lr clip_norm ema_ramp", "above 0", lambda value: value > 0)
+        require(self, "momentum ema_decay", "below 1", lambda value: value < 1)
+
+
+@dataclass(kw_only=True, frozen=True)
+class RuntimeSettings(Settings):
+    """Where and how fast a job runs. These last for one launch."""
+
+    device: str = "auto"  # cpu, cuda, cuda:1, ...
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    workers: int | None = None  # loader processes a rank; auto fits them to the cores
+    cache_gb: float = 8.0  # decoded images kept in memory, a rank; less if the machine is short of it
+    sync_batchnorm: bool | None = None  # over the ranks; auto does so when each has under 16 images of a batch
+    compile: bool | None = None  # torch.compile, which takes minutes to start; auto leaves it off
+    cuda_graphs: bool | None = None  # auto uses them for our own models, on one GPU and without torchrun
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_non_negative(self, RuntimeSettings)

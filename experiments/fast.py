@@ -1,4 +1,4 @@
-"""Our own recipe, for the best detector soonest. It follows neither paper; docs/results.md says how it was chosen."""
+"""Our own recipe, for the best detector soonest. It follows neither paper."""
 
 from ppfs.experiment import PPFSExperiment
 

@@ -1,6 +1,6 @@
 """The papers' tables, for tools/reproduce.py and tools/compare.py. Every figure here is the papers' own."""
 
-from common.tables import Row, Table
+from common.studies.tables import Row, Table
 
 
 def scores(map50: float, map50_95: float, *by_class: float) -> dict[str, float]:

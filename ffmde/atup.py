@@ -19,13 +19,15 @@ class AtUP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate = F.hardsigmoid(self.gate(x.mean((2, 3), keepdim=True)))  # Eqs. 15-16
-        return self.merge(torch.cat([self.learned(x), self.interpolated(x)], 1) * gate)  # Eq. 17
+        enlarged = torch.cat([self.learned(x), self.interpolated(x)], 1)
+        return self.merge(enlarged * gate)  # Eq. 17
 
 
 class TransposedUnit(Foldable):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv, self.norm = nn.ConvTranspose2d(inputs, outputs, 2, 2, bias=False), batch_norm(outputs)
+        self.conv = nn.ConvTranspose2d(inputs, outputs, 2, 2, bias=False)
+        self.norm = batch_norm(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.silu(self.norm(self.conv(x)))

@@ -26,33 +26,46 @@ class BBDES(Foldable):
         nn.init.zeros_(self.scale_mix.conv.weight)
         self.scale = linear_unit(inputs, outputs, 3, stride, padded=False)
         self.context_mix = linear_unit(inputs, outputs)
-        self.context_pool, self.context_norm = nn.AvgPool2d(3, stride), batch_norm(outputs)
+        self.context_pool = nn.AvgPool2d(3, stride)
+        self.context_norm = batch_norm(outputs)
         self.identity = batch_norm(outputs) if inputs == outputs and stride == 1 else None
         self.activation = activation()
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.main(x) + self.local(x) + self.vertical(x) + self.horizontal(x)
+        """Eq. 1."""
+        total = self.main(x) + self.local(x) + self.vertical(x) + self.horizontal(x)
+        total = total + self._scale_branch(x) + self._context_branch(x)
+        if self.identity:
+            total = total + self.identity(x)
+        return self.activation(total)
+
+    def _scale_branch(self, x: Tensor) -> Tensor:
         mixed = self.scale_mix.norm(F.conv2d(x, self._scale_kernel()))
-        y = y + self.scale(ring(mixed, self.scale_mix.norm))
-        y = y + self.context_norm(self.context_pool(ring(self.context_mix(x), self.context_mix.norm)))
-        return self.activation(y + self.identity(x) if self.identity else y)
+        return self.scale(ring(mixed, self.scale_mix.norm))
+
+    def _context_branch(self, x: Tensor) -> Tensor:
+        mixed = self.context_mix(x)
+        return self.context_norm(self.context_pool(ring(mixed, self.context_mix.norm)))
 
     def folded(self) -> nn.Module:
         unit_matrix = _unit_kernel(self.main.conv.out_channels, self.main.conv.weight)
-        pool = _normalised(unit_matrix.expand(-1, -1, 3, 3) / 9, self.context_norm)
-        branches = [unit.kernel_and_bias() for unit in self._simple_units()] + [
-            _chained(_normalised(self._scale_kernel(), self.scale_mix.norm), self.scale.kernel_and_bias()),
-            _chained(self.context_mix.kernel_and_bias(), pool),
-        ]
+        scale_mix = _normalised(self._scale_kernel(), self.scale_mix.norm)
+        context_pool = _normalised(unit_matrix.expand(-1, -1, 3, 3) / 9, self.context_norm)
+        branches = [unit.kernel_and_bias() for unit in self._simple_units()]
+        branches.append(_chained(scale_mix, self.scale.kernel_and_bias()))
+        branches.append(_chained(self.context_mix.kernel_and_bias(), context_pool))
         if self.identity:
             branches.append(_normalised(unit_matrix, self.identity))
-        kernels, biases = zip(*((centred(kernel, 3), bias) for kernel, bias in branches))
-        return FoldedUnit(self.main.conv, torch.stack(kernels).sum(0), torch.stack(biases).sum(0), self.activation)
+        kernel = torch.stack([centred(kernel, 3) for kernel, _ in branches]).sum(0)
+        bias = torch.stack([bias for _, bias in branches]).sum(0)
+        return FoldedUnit(self.main.conv, kernel, bias, self.activation)
 
     def silence_side_branches(self) -> None:
         """The block then computes its main branch alone, and the others grow from zero."""
-        norms = [unit.norm for unit in (*self._simple_units()[1:], self.scale)] + [self.context_norm, self.identity]
-        for norm in filter(None, norms):
+        last_norms = [self.local.norm, self.vertical.norm, self.horizontal.norm, self.scale.norm, self.context_norm]
+        if self.identity:
+            last_norms.append(self.identity)
+        for norm in last_norms:
             nn.init.zeros_(norm.weight)
 
     def _simple_units(self) -> list[Unit]:
@@ -65,7 +78,8 @@ class BBDES(Foldable):
 
 def ring(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
     """Pad by one pixel with what `norm` makes of zero. Padding with zeros would fold wrongly at the border."""
-    value = norm_as_affine(norm)[1].detach().to(x.dtype)[:, None, None]
+    _, shift = norm_as_affine(norm)
+    value = shift.detach().to(x.dtype)[:, None, None]
     return torch.addcmul(F.pad(x, (1, 1, 1, 1)), value, _border(x.shape[2], x.shape[3], x.device, x.dtype))
 
 
@@ -85,6 +99,7 @@ def _normalised(kernel: Tensor, norm: nn.BatchNorm2d) -> Affine:
 
 def _chained(pointwise: Affine, spatial: Affine) -> Affine:
     """One 3×3 that equals a 1×1 followed by a 3×3."""
-    (first, first_bias), (second, second_bias) = pointwise, spatial
+    first, first_bias = pointwise
+    second, second_bias = spatial
     kernel = torch.einsum("omyx,mi->oiyx", second, first[:, :, 0, 0])
     return kernel, second_bias + torch.einsum("omyx,m->o", second, first_bias)

@@ -16,12 +16,16 @@ class Stem(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.enter = relu_unit(3, 32, 3, 2)
-        self.narrow, self.widen = relu_unit(32, 16, 2, padded=False), relu_unit(16, 32, 2, padded=False)
+        self.narrow = relu_unit(32, 16, 2, padded=False)
+        self.widen = relu_unit(16, 32, 2, padded=False)
         self.leave = nn.Sequential(relu_unit(64, 32, 3, 2), relu_unit(32, 48))
 
     def forward(self, images: Tensor) -> Tensor:
-        x = F.pad(self.enter(images), (0, 1, 0, 1))
-        return self.leave(torch.cat([F.max_pool2d(x, 2, 1), self.widen(F.pad(self.narrow(x), (0, 1, 0, 1)))], 1))
+        right_and_below = (0, 1, 0, 1)  # so that a 2×2 window keeps the size
+        x = F.pad(self.enter(images), right_and_below)
+        pooled = F.max_pool2d(x, 2, 1)
+        convolved = self.widen(F.pad(self.narrow(x), right_and_below))
+        return self.leave(torch.cat([pooled, convolved], 1))
 
 
 class HGBlock(nn.Module):
@@ -38,8 +42,10 @@ class HGBlock(nn.Module):
         self.residual = inputs == outputs
 
     def forward(self, x: Tensor) -> Tensor:
-        latest = x
-        merged = self.merge(torch.cat([x] + [latest := unit(latest) for unit in self.chain], 1))
+        parts = [x]
+        for unit in self.chain:
+            parts.append(unit(parts[-1]))
+        merged = self.merge(torch.cat(parts, 1))
         return x + merged if self.residual else merged
 
 
@@ -48,5 +54,8 @@ def hgnet() -> Backbone:
         blocks = (HGBlock(outputs if index else inputs, width, outputs, light) for index in range(depth))
         return nn.Sequential(depthwise_unit(inputs, 3, 2, nn.Identity), *blocks)
 
-    deep = [stage(128, 96, 512, 1, False), stage(512, 192, 1024, 3, True), stage(1024, 384, 2048, 1, True)]
-    return Backbone(Stem(), [HGBlock(48, 48, 128, light=False), *deep], (128, 512, 1024, 2048))
+    to_c2 = HGBlock(48, 48, 128, light=False)
+    to_c3 = stage(128, 96, 512, depth=1, light=False)
+    to_c4 = stage(512, 192, 1024, depth=3, light=True)
+    to_c5 = stage(1024, 384, 2048, depth=1, light=True)
+    return Backbone(Stem(), [to_c2, to_c3, to_c4, to_c5])

@@ -38,22 +38,25 @@ class MSDC(nn.Module):
         return x + self.narrow(shift(scaled, len(self.scales)))
 
 
-class LOHCS(nn.Module):
-    """Several maps (B, 192, H, W) -> one. They are fused by BiFPN's normalised weights."""
+def msdc_blocks(level: int, inputs: int, outputs: int) -> Aggregate:
+    """What a node does with its fused inputs: three MSDC blocks in a row, on half of the channels."""
+    hidden = outputs // 2
+    return Aggregate(inputs, outputs, hidden, [MSDC(hidden, KERNELS[level]) for _ in range(3)], split=True)
 
-    def __init__(self, level: int, inputs: int) -> None:
+
+class LOHCS(nn.Module):
+    """Several maps (B, 192, H, W) -> one. They are fused by BiFPN's normalised weights, and then pass `body`."""
+
+    def __init__(self, body: nn.Module, inputs: int) -> None:
         super().__init__()
         self.fusion = nn.Parameter(torch.ones(inputs))
-        blocks = [MSDC(WIDTH // 2, KERNELS[level]) for _ in range(3)]
-        self.body = Aggregate(WIDTH, WIDTH, WIDTH // 2, blocks, split=True)
+        self.body = body
 
     def forward(self, *maps: Tensor) -> Tensor:
         weights = self.fusion.relu()
-        first, *others = weights / (weights.sum() + 1e-4)
-        fused = first * maps[0]
-        for weight, x in zip(others, maps[1:]):
-            fused = fused + weight * x
-        return self.body(fused)
+        shares = weights / (weights.sum() + 1e-4)
+        first, *others = (share * x for share, x in zip(shares, maps))
+        return self.body(sum(others, start=first))
 
 
 class ShiftUp(nn.Sequential):

@@ -1,58 +1,62 @@
 """RT-DETR's loss: varifocal, L1 and GIoU, summed over the encoder's, the layers' and the denoising predictions."""
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from common.boxes import generalised_iou, iou, to_centre_size, to_corners
-from common.detector import Targets
-from common.engine.runtime import mean_over_ranks
-from ffmde.denoising import group_count, positive_slots
+from common import ranks
+from common.boxes import iou, loss_of_pairs, to_centre_size, to_corners
+from common.detector import Batch, BoxLoss, Targets
 from ffmde.matcher import match
-from ffmde.model import Outputs
+from ffmde.model import Denoised, Outputs
 
-L1_WEIGHT, GIOU_WEIGHT = 5.0, 2.0
+BACKGROUND_WEIGHT, FOCUS = 0.75, 2  # the varifocal loss's α and γ
 
 
-@dataclass(frozen=True)
-class DETRLoss:
-    denoising: int
+class DETRLoss(nn.Module):
+    """Every rank takes the same path and makes the same collective calls, with or without boxes."""
 
-    def __call__(self, outputs: Outputs, targets: Targets) -> dict[str, Tensor]:
-        """Every rank takes the same path and makes the same one collective call, with or without boxes."""
-        targets = targets._replace(boxes=targets.boxes / outputs.extent)
-        count, queries = targets.valid.shape[1], outputs.logits.shape[2]
-        groups = group_count(count, self.denoising)
-        per_image = targets.valid.sum(1).float()
-        pairs = mean_over_ranks(torch.stack([per_image.clamp(max=queries).sum(), groups * per_image.sum()])).clamp(
-            min=1
-        )
+    def __init__(self, weights: dict[str, float], box_loss: BoxLoss) -> None:
+        """`weights` has `class`, `l1` and `giou`."""
+        super().__init__()
+        self.weights = weights
+        self.box_loss = box_loss
 
-        logits = outputs.logits.float()
-        matched = set_losses(logits, outputs.boxes, match(logits, outputs.boxes, targets), targets) / pairs[0]
-        losses = dict(zip(("class", "l1", "giou"), matched))
-        if self.denoising:
-            logits, boxes = (x[:, :, : 2 * groups * count].float() for x in (outputs.noisy_logits, outputs.noisy_boxes))
-            copies = Targets(targets.boxes.repeat(1, groups, 1), *(x.repeat(1, groups) for x in targets[1:]))
-            slots = positive_slots(targets.valid, self.denoising).expand(len(logits), -1, -1)
-            losses["denoising"] = set_losses(logits, boxes, slots, copies).sum() * targets.valid.any() / pairs[1]
+    def forward(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        wanted = match(outputs.logits, outputs.boxes, batch.targets, outputs.extent)
+        pairs_a_set = ranks.normaliser(wanted.valid[0].sum())
+        sums = self.sums(outputs.logits, outputs.boxes, wanted, outputs.extent)
+        losses = {name: total / pairs_a_set for name, total in sums.items()}
+        if outputs.denoised:
+            losses["denoising"] = self.denoising_loss(outputs.denoised, outputs.extent)
         return losses
 
+    def denoising_loss(self, denoised: Denoised, extent: Tensor) -> Tensor:
+        """The same three losses, with no matching: a positive copy answers for the box that it was made from."""
+        queries = denoised.queries
+        sums = self.sums(denoised.logits, denoised.boxes, queries.wanted, extent, counted=queries.in_a_group[:, None])
+        positives = queries.positive.sum()
+        batch_has_boxes = ranks.total(positives) > 0
+        return torch.stack(list(sums.values())).sum() * batch_has_boxes / ranks.normaliser(positives)
 
-def set_losses(logits: Tensor, boxes: Tensor, queries: Tensor, targets: Targets) -> Tensor:
-    """The three weighted sums over S sets. `queries` (S, B, M) names the query that answers for each box, or -1."""
-    paired, queries = queries >= 0, queries.clamp(min=0)
-    predicted = boxes.take_along_dim(queries[..., None], 2)
-    corners = to_corners(predicted)
-    l1 = (predicted - to_centre_size(targets.boxes)).abs().sum(-1)
-    giou = 1 - generalised_iou(corners, targets.boxes)
+    def sums(
+        self, logits: Tensor, boxes: Tensor, wanted: Targets, extent: Tensor, counted: Tensor | float = 1.0
+    ) -> dict[str, Tensor]:
+        """Over logits (S, B, Q, K) and boxes (S, B, Q, 4). `wanted` has each query's box, valid if there is one."""
+        corners = to_corners(boxes) * extent
+        overlap = iou(corners.detach(), wanted.boxes)
+        losses = {
+            "class": varifocal_loss(logits, wanted, overlap) * counted,
+            "l1": (boxes - to_centre_size(wanted.boxes / extent)).abs().sum(-1) * wanted.valid,
+            "giou": loss_of_pairs(self.box_loss, corners, wanted.boxes, paired=wanted.valid),
+        }
+        return {name: self.weights[name] * loss.sum() for name, loss in losses.items()}
 
-    # Varifocal loss: a matched query's true class aims at its IoU; all else at zero, weighted by its confidence.
-    logits, places = logits.flatten(2), queries * logits.shape[-1] + targets.labels
-    quality = torch.zeros_like(logits).scatter_add_(2, places, iou(corners.detach(), targets.boxes) * paired)
-    positive = torch.zeros_like(logits).scatter_add_(2, places, paired.to(logits.dtype)) > 0
-    weight = torch.where(positive, quality, 0.75 * logits.detach().sigmoid().square())
-    varifocal = F.binary_cross_entropy_with_logits(logits, quality, weight, reduction="sum")
-    return torch.stack([varifocal, L1_WEIGHT * (l1 * paired).sum(), GIOU_WEIGHT * (giou * paired).sum()])
+
+def varifocal_loss(logits: Tensor, wanted: Targets, overlap: Tensor) -> Tensor:
+    """A paired query's true class aims at its IoU; all else at zero, weighted by its score (Zhang et al., 2021)."""
+    classes = torch.arange(logits.shape[-1], device=logits.device)
+    is_true_class = (wanted.labels[..., None] == classes) & wanted.valid[..., None]
+    aim = overlap[..., None] * is_true_class
+    weight = torch.where(is_true_class, aim, BACKGROUND_WEIGHT * logits.detach().sigmoid() ** FOCUS)
+    return weight * F.binary_cross_entropy_with_logits(logits, aim, reduction="none")

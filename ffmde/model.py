@@ -1,30 +1,39 @@
-"""RT-DETR and FF-MDE: backbone, CEM, top path, neck, decoder."""
+"""RT-DETR and FF-MDE: backbone, CEM, top path, neck, decoder (Fig. 1 of the FF-MDE paper)."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from common.backbones import pyramid_of
 from common.boxes import to_corners
 from common.detector import Detector, Targets
 from common.layers import Unit, constant, linear_unit
 from ffmde.aifi import AIFI
-from ffmde.backbone import Backbone
 from ffmde.cem import CEM
 from ffmde.decoder import Decoder
 from ffmde.denoising import NoisyQueries, noisy_queries
 from ffmde.necks import MFFN, PAN
 from ffmde.transformer import WIDTH
 
+STRIDES = (8, 16, 32)
+
+
+class Denoised(NamedTuple):
+    """Each decoder layer's answers to the D noisy queries."""
+
+    logits: Tensor  # (layers, B, D, K)
+    boxes: Tensor  # (layers, B, D, 4)
+    queries: NoisyQueries
+
 
 class Outputs(NamedTuple):
-    """In training S is 1 + the layers, and the noisy queries have a set for each layer; otherwise S is 1."""
+    """In training the S sets of predictions are the encoder's and each layer's; otherwise, the last layer's alone."""
 
     logits: Tensor  # (S, B, Q, K)
     boxes: Tensor  # (S, B, Q, 4) as (cx, cy, w, h) in [0, 1]
-    noisy_logits: Tensor  # (layers, B, D, K)
-    noisy_boxes: Tensor  # (layers, B, D, 4)
     extent: Tensor  # (W, H, W, H) of the images
+    denoised: Denoised | tuple[()] = ()  # empty rather than None, since a CUDA graph returns only tensors
 
 
 def top_path(inputs: int, attention: str) -> nn.Sequential:
@@ -36,38 +45,39 @@ def top_path(inputs: int, attention: str) -> nn.Sequential:
 
 class DETR(Detector):
     def __init__(
-        self, backbone: Backbone, cem: CEM | None, top: nn.Module, neck: PAN | MFFN, decoder: Decoder, denoising: int
+        self, backbone: nn.Module, cem: CEM | None, top: nn.Module, neck: PAN | MFFN, decoder: Decoder, denoising: int
     ) -> None:
         super().__init__()
-        self.backbone, self.cem, self.top, self.neck, self.decoder = backbone, cem, top, neck, decoder
+        self.backbone = backbone
+        self.cem = cem
+        self.top = top
+        self.neck = neck
+        self.decoder = decoder
         self.denoising = denoising
-
-    def pyramid(self, images: Tensor) -> list[Tensor]:
-        c2, *maps = self.backbone(images)
-        c3, c4, c5 = self.cem(maps) if self.cem else maps
-        return self.neck(c2, c3, c4, self.top(c5))
+        decoder.label_embedding.requires_grad_(denoising > 0)  # only the noisy queries use it
 
     def forward(self, images: Tensor, *prompts: Tensor) -> Outputs:
         noisy = NoisyQueries(*prompts) if prompts else None
-        logits, boxes = self.decoder(self.pyramid(images), noisy)
-        queries = logits[0].shape[1]
-
-        def ordinary(sets: list[Tensor]) -> Tensor:
-            return torch.stack([x[:, -queries:] for x in sets])
-
-        def denoised(sets: list[Tensor]) -> Tensor:
-            return torch.stack([x[:, :-queries] for x in sets[1:]]) if noisy else sets[0].new_zeros(0)
-
+        ordinary, denoised = self.decoder(self.pyramid(images), noisy)
         size = extent(images.shape[2], images.shape[3], images.device)
-        return Outputs(ordinary(logits), ordinary(boxes), denoised(logits), denoised(boxes), size)
+        outputs = Outputs(torch.stack(ordinary.logits), torch.stack(ordinary.boxes), size)
+        if noisy is None:
+            return outputs
+        return outputs._replace(denoised=Denoised(torch.stack(denoised.logits), torch.stack(denoised.boxes), noisy))
+
+    def pyramid(self, images: Tensor) -> list[Tensor]:
+        *finer, c3, c4, c5 = pyramid_of(self.backbone, images)
+        if self.cem:
+            c3, c4, c5 = self.cem([c3, c4, c5])
+        return self.neck([*finer, c3, c4, self.top(c5)])
 
     def prompts(self, targets: Targets, size: tuple[int, int]) -> tuple[Tensor, ...]:
         if not self.denoising:
             return ()
-        tokens = sum(size[0] * size[1] // stride**2 for stride in (8, 16, 32))
-        shares = targets._replace(boxes=targets.boxes / extent(*size, targets.boxes.device))
-        classes = self.decoder.label_embedding.num_embeddings - 1
-        return noisy_queries(shares, classes, min(self.decoder.queries, tokens), self.denoising)
+        tokens = sum(size[0] * size[1] // stride**2 for stride in STRIDES)
+        queries = min(self.decoder.queries, tokens)
+        image_extent = extent(*size, targets.boxes.device)
+        return noisy_queries(targets, image_extent, self.decoder.num_classes, queries, self.denoising)
 
     def decode(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         return to_corners(outputs.boxes[-1]) * outputs.extent, outputs.logits[-1].float().sigmoid()

@@ -5,14 +5,21 @@ import math
 
 from torch import Tensor, nn
 
-from common.layers import attend
+from common.layers import Branch, attend
 
 WIDTH, HEADS, HIDDEN = 256, 8, 1024
 
 
-def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
-    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), activation())]
-    return nn.Sequential(*layers[:-1])
+def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> Branch:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), activation()]
+    return Branch(*layers[:-1])
+
+
+def split_heads(tokens: Tensor, heads: int) -> Tensor:
+    """(B, N, heads·C) -> (B, heads, N, C)."""
+    return tokens.unflatten(-1, (heads, -1)).transpose(1, 2)
 
 
 def xavier(layer: nn.Module) -> None:
@@ -26,7 +33,8 @@ class SelfAttention(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.query_key, self.value = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.query_key = nn.Linear(WIDTH, 2 * WIDTH)
+        self.value = nn.Linear(WIDTH, WIDTH)
         self.output = nn.Linear(WIDTH, WIDTH)
         for layer in (self.query_key, self.value):  # as PyTorch starts its one matrix for all three
             nn.init.uniform_(layer.weight, -math.sqrt(1.5 / WIDTH), math.sqrt(1.5 / WIDTH))
@@ -34,6 +42,7 @@ class SelfAttention(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, tokens: Tensor, positions: Tensor, bias: Tensor | None = None) -> Tensor:
-        projected = *self.query_key(tokens + positions).chunk(2, -1), self.value(tokens)
-        query, key, value = (x.unflatten(-1, (HEADS, -1)).transpose(1, 2) for x in projected)
-        return self.output(attend(query, key, value, bias).transpose(1, 2).flatten(2))
+        query, key = split_heads(self.query_key(tokens + positions), 2 * HEADS).chunk(2, 1)
+        value = split_heads(self.value(tokens), HEADS)
+        attended = attend(query, key, value, bias)
+        return self.output(attended.transpose(1, 2).flatten(2))

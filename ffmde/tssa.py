@@ -14,7 +14,8 @@ class TSSA(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.project, self.output = nn.Linear(WIDTH, WIDTH, bias=False), nn.Linear(WIDTH, WIDTH)
+        self.project = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.output = nn.Linear(WIDTH, WIDTH)
         self.temperature = nn.Parameter(torch.ones(HEADS, 1))  # τ
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -1,14 +1,20 @@
-"""Task-aligned assignment (Feng et al., 2021): which cells learn which box, and how strongly."""
+"""Task-aligned assignment (Feng et al., 2021): which cells learn which box, and how strongly.
+
+There are M labelled boxes and A cells an image. Every matrix here is (B, M, A).
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from common.boxes import complete_iou
+from common import ranks
+from common.boxes import complete_iou, to_centre_size
 from common.detector import Targets
 
+ALPHA, BETA = 0.5, 6  # how much the score and the overlap count in a cell's alignment with a box
 MIN_SIDE = 16.0  # thinner boxes are widened to this when looking for cells, so that every box has some
+LOWEST_FLOOR, HIGHEST_FLOOR = 1e-6, 0.05
 
 
 class Assignment(NamedTuple):
@@ -21,33 +27,32 @@ class Assignment(NamedTuple):
 def assign(
     boxes: Tensor, scores: Tensor, centres: Tensor, targets: Targets, picks: int = 10, keep_best: bool = False
 ) -> Assignment:
-    """Predicted boxes (B, A, 4) and scores (B, A, K) against M labelled boxes. Every matrix below is (B, M, A)."""
-    middle = (targets.boxes[..., :2] + targets.boxes[..., 2:]) / 2
-    reach = (targets.boxes[..., 2:] - targets.boxes[..., :2]).clamp(min=MIN_SIDE) / 2
-    within_x, within_y = ((centres[:, i] - middle[..., i, None]).abs() < reach[..., i, None] for i in (0, 1))
-    candidate = within_x & within_y & targets.valid[..., None]
-
+    """From predicted boxes (B, A, 4) and scores (B, A, K). With `keep_best`, a box ends up with one cell at most."""
+    candidate = _centre_is_inside(centres, targets)
     overlap = complete_iou(targets.boxes[:, :, None], boxes[:, None]).clamp(min=0) * candidate  # u
-    score = scores.sqrt().transpose(1, 2).take_along_dim(targets.labels[..., None], 1)
-    alignment = score * overlap.square().pow(3)  # t = score^0.5 · u^6
+    score = scores.transpose(1, 2).take_along_dim(targets.labels[..., None], 1)  # of each box's own class
+    alignment = score**ALPHA * overlap**BETA  # t
 
     picked = _best(alignment, candidate, picks)
-    # A contested cell goes to the box that it overlaps most, even one that did not pick it.
-    contested = picked.sum(1, keepdim=True) > 1
-    owner = torch.where(candidate & (picked | contested), overlap, -1).max(1, keepdim=True).indices
-    positive = torch.zeros_like(picked).scatter_(1, owner, picked.any(1, keepdim=True))
+    owner = _settle(picked, candidate, overlap)
+    positive = torch.zeros_like(picked).scatter_(1, owner[:, None], picked.any(1, keepdim=True))
     if keep_best:
         positive = _best(alignment, positive, 1)
 
-    alignment, overlap = alignment * positive, overlap * positive
-    quality = alignment * (overlap.amax(2, keepdim=True) / (alignment.amax(2, keepdim=True) + 1e-9))
-    # Our addition. A new model's CIoU with a hairline is below zero, so a batch of hairlines would never learn.
-    # The floor is negligible unless the whole batch's targets add up to less than 1.
-    floor = ((1 - quality.sum()) / positive.sum().clamp(min=1)).clamp(1e-6, 0.05)
-    quality, owner = torch.maximum(quality, floor * positive), owner[:, 0]
+    quality = _quality(alignment * positive, overlap * positive)
+    quality = torch.maximum(quality, _floor(quality, positive) * positive)
     return Assignment(
-        targets.boxes.take_along_dim(owner[..., None], 1), targets.labels.gather(1, owner), quality.sum(1)
+        boxes=targets.boxes.take_along_dim(owner[..., None], 1),
+        labels=targets.labels.gather(1, owner),
+        quality=quality.sum(1),
     )
+
+
+def _centre_is_inside(centres: Tensor, targets: Targets) -> Tensor:
+    x, y, width, height = to_centre_size(targets.boxes).split(1, -1)
+    within_x = (centres[:, 0] - x).abs() < width.clamp(min=MIN_SIDE) / 2
+    within_y = (centres[:, 1] - y).abs() < height.clamp(min=MIN_SIDE) / 2
+    return within_x & within_y & targets.valid[..., None]
 
 
 def _best(alignment: Tensor, allowed: Tensor, count: int) -> Tensor:
@@ -55,3 +60,26 @@ def _best(alignment: Tensor, allowed: Tensor, count: int) -> Tensor:
     tie_break = torch.linspace(1e-30, 0, alignment.shape[2], device=alignment.device)  # the same on every device
     cells = torch.where(allowed, alignment + tie_break, -1).topk(count, sorted=False).indices
     return torch.zeros_like(allowed).scatter_(2, cells, True) & allowed
+
+
+def _settle(picked: Tensor, candidate: Tensor, overlap: Tensor) -> Tensor:
+    """(B, A): each cell's box. One that several picked goes to the box that it overlaps most, picker or not."""
+    contested = picked.sum(1, keepdim=True) > 1
+    has_claim = candidate & (picked | contested)
+    return torch.where(has_claim, overlap, -1).max(1).indices
+
+
+def _quality(alignment: Tensor, overlap: Tensor) -> Tensor:
+    """The alignment, rescaled so that each box's best cell aims at that box's best overlap."""
+    best_overlap = overlap.amax(2, keepdim=True)
+    best_alignment = alignment.amax(2, keepdim=True)
+    return alignment * (best_overlap / (best_alignment + 1e-9))
+
+
+def _floor(quality: Tensor, positive: Tensor) -> Tensor:
+    """Our addition. A new model's CIoU with a hairline is below zero, so a batch of hairlines would never learn.
+
+    The floor is negligible unless the whole batch's targets add up to less than 1.
+    """
+    total_quality, positives = ranks.total(torch.stack([quality.sum(), positive.sum().to(quality.dtype)]))
+    return ((1 - total_quality) / positives.clamp(min=1)).clamp(LOWEST_FLOOR, HIGHEST_FLOOR)

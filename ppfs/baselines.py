@@ -1,54 +1,156 @@
 """The other YOLOs of the PPFS-YOLO paper's Table 6: YOLOv8, YOLO11 and YOLOv10. The main model needs none."""
 
-import copy
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.detector import Targets
-from common.layers import Aggregate, Foldable, ParallelUnits, Unit, depthwise_unit
+from common.layers import Aggregate, ParallelUnits, Unit, depthwise_unit
 from ppfs.blocks import AreaAttention, AttentionBlock, Bottleneck, c3k2
-from ppfs.head import Cells, Head
-from ppfs.loss import PPFSLoss, detection_losses
-from ppfs.model import YOLO, Neck, Outputs, Pair
+from ppfs.head import Head
+from ppfs.model import YOLO, Backbone, Neck
+from ppfs.two_heads import TwoHeadYOLO
+from ppfs.yolo12 import YOLO12, Scale, step_down
 
 
-def c2f(inputs: int, outputs: int, depth: int = 1, residual: bool = False) -> Aggregate:
+class YOLO11(YOLO12):
+    def backbone(self) -> Backbone:
+        *_, width4, width5 = self.widths
+        to_c3 = self.layers_to_c3()
+        to_c4 = [step_down(width4, width4), c3k2(width4, width4, self.depth, deep=True)]
+        to_c5 = [step_down(width4, width5), c3k2(width5, width5, self.depth, deep=True)]
+        return Backbone(to_c3, to_c4, [*to_c5, SPPF(width5), PSA(width5, twice=self.depth == 2)])
+
+    def neck_block(self, name: str, inputs: int, outputs: int) -> nn.Module:
+        return c3k2(inputs, outputs, self.depth, deep=self.large or name == "p5")
+
+
+class YOLOv8(YOLO12):
+    SCALES: ClassVar[dict[str, Scale]] = YOLO12.SCALES | {
+        "m": Scale((48, 96, 192, 384, 576), depth=2, large=True),
+        "l": Scale((64, 128, 256, 512, 512), depth=3, large=True),
+    }
+
+    def backbone(self) -> Backbone:
+        *_, width3, width4, width5 = self.widths
+        to_c3 = self.layers_to_c3()
+        to_c4 = [step_down(width3, width4), c2f(width4, width4, 2 * self.depth, residual=True)]
+        to_c5 = [step_down(width4, width5), c2f(width5, width5, self.depth, residual=True), SPPF(width5)]
+        return Backbone(to_c3, to_c4, to_c5)
+
+    def layers_to_c3(self) -> list[nn.Module]:
+        width1, width2, width3, *_ = self.widths
+        return [
+            step_down(3, width1),
+            step_down(width1, width2),
+            c2f(width2, width2, self.depth, residual=True),
+            step_down(width2, width3),
+            c2f(width3, width3, 2 * self.depth, residual=True),
+        ]
+
+    def neck_block(self, name: str, inputs: int, outputs: int) -> nn.Module:
+        return c2f(inputs, outputs, self.depth)
+
+    def head(self, widths: Sequence[int], num_classes: int) -> Head:
+        return Head(widths, num_classes, separable=False)
+
+
+class YOLOv10(YOLOv8):
+    """Scale s is scale n at twice the width. The published YOLOv10-S also has a CIB in its last stage."""
+
+    BLOCKS_WITH_CIB: ClassVar[dict[str, set[str]]] = {
+        "n": {"p5"},
+        "s": {"p5"},
+        "m": {"c5", "p4", "p5"},
+        "l": {"c5", "n4", "p4", "p5"},
+    }
+
+    def backbone(self) -> Backbone:
+        *_, width3, width4, width5 = self.widths
+        to_c3 = self.layers_to_c3()
+        to_c4 = [SeparableDown(width3, width4), c2f(width4, width4, 2 * self.depth, residual=True)]
+        to_c5 = [SeparableDown(width4, width5), self._block("c5", width5, width5, residual=True)]
+        return Backbone(to_c3, to_c4, [*to_c5, SPPF(width5), PSA(width5)])
+
+    def neck_block(self, name: str, inputs: int, outputs: int) -> nn.Module:
+        return self._block(name, inputs, outputs, residual=False)
+
+    def neck_down(self, level: int, channels: int) -> nn.Module:
+        return SeparableDown(channels, channels) if level == 4 else step_down(channels, channels)
+
+    def head(self, widths: Sequence[int], num_classes: int) -> Head:
+        return Head(widths, num_classes)
+
+    def detector(self, backbone: nn.Module, neck: Neck, head: Head) -> YOLO:
+        return TwoHeadYOLO(backbone, neck, head)
+
+    def _block(self, name: str, inputs: int, outputs: int, residual: bool) -> nn.Module:
+        if name not in self.BLOCKS_WITH_CIB[self.scale]:
+            return c2f(inputs, outputs, self.depth, residual)
+        hidden = outputs // 2
+        blocks = [CIB(hidden, large_kernel=not self.large) for _ in range(self.depth)]
+        return Aggregate(inputs, outputs, hidden, blocks, split=True)
+
+
+DESIGNS = {"yolo12": YOLO12, "yolov8": YOLOv8, "yolo11": YOLO11, "yolov10": YOLOv10}
+
+
+def c2f(inputs: int, outputs: int, depth: int, residual: bool = False) -> Aggregate:
     hidden = outputs // 2
     return Aggregate(inputs, outputs, hidden, [Bottleneck(hidden, hidden, residual) for _ in range(depth)], split=True)
 
 
 class SPPF(nn.Module):
+    """A map beside itself max-pooled once, twice and three times."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.enter, self.merge = Unit(channels, channels // 2), Unit(2 * channels, channels)
+        self.enter = Unit(channels, channels // 2)
+        self.merge = Unit(2 * channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.enter(x)
-        return self.merge(torch.cat([x] + [x := F.max_pool2d(x, 5, 1, 2) for _ in range(3)], 1))
+        pooled = [self.enter(x)]
+        for _ in range(3):
+            pooled.append(F.max_pool2d(pooled[-1], 5, 1, 2))
+        return self.merge(torch.cat(pooled, 1))
 
 
 class PSA(nn.Module):
     """Attention over all tokens, on half of the channels."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, twice: bool = False) -> None:
         super().__init__()
-        self.enter, self.merge = Unit(channels, channels), Unit(channels, channels)
-        self.block = AttentionBlock(channels // 2, AreaAttention(channels // 2, 1, value_width=64, position_kernel=3))
+        self.enter = Unit(channels, channels)
+        self.merge = Unit(channels, channels)
+        self.block = self._attention_block(channels // 2)
+        self.second_block = self._attention_block(channels // 2) if twice else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         kept, attended = self.enter(x).chunk(2, 1)
-        return self.merge(torch.cat([kept, self.block(attended)], 1))
+        return self.merge(torch.cat([kept, self.second_block(self.block(attended))], 1))
+
+    @staticmethod
+    def _attention_block(channels: int) -> AttentionBlock:
+        heads = channels // 64
+        attention = AreaAttention(channels, areas=1, heads=heads, key_width=channels // heads // 2, position_kernel=3)
+        return AttentionBlock(channels, attention)
 
 
 class CIB(nn.Module):
-    def __init__(self, c: int) -> None:
+    """The compact inverted block: depthwise convolutions round a widening and a narrowing."""
+
+    def __init__(self, channels: int, large_kernel: bool) -> None:
         super().__init__()
-        large = ParallelUnits(2 * c, 7, 3, groups=2 * c)
-        self.chain = nn.Sequential(depthwise_unit(c, 3), Unit(c, 2 * c), large, Unit(2 * c, c), depthwise_unit(c, 3))
+        wide = 2 * channels
+        self.chain = nn.Sequential(
+            depthwise_unit(channels, 3),
+            Unit(channels, wide),
+            ParallelUnits(wide, 7, 3, groups=wide) if large_kernel else depthwise_unit(wide, 3),
+            Unit(wide, channels),
+            depthwise_unit(channels, 3),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.chain(x)
@@ -57,86 +159,8 @@ class CIB(nn.Module):
 class SeparableDown(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.first, self.second = Unit(inputs, outputs), depthwise_unit(outputs, 3, 2, nn.Identity)
+        self.first = Unit(inputs, outputs)
+        self.second = depthwise_unit(outputs, 3, 2, nn.Identity)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.second(self.first(x))
-
-
-def _down(inputs: int, outputs: int) -> nn.Module:
-    return Unit(inputs, outputs, 3, 2)
-
-
-def _c2f_backbone(w: int, deep_down: Callable[[int, int], nn.Module]) -> list[nn.Module]:
-    layers = [_down(3, w)]
-    for width, depth, down in zip((2 * w, 4 * w, 8 * w, 16 * w), (1, 2, 2, 1), (_down, _down, deep_down, deep_down)):
-        layers += [down(width // 2, width), c2f(width, width, depth, residual=True)]
-    return [*layers, SPPF(16 * w)]
-
-
-def yolov8(w: int, num_classes: int, pair: Callable[[int], Pair]) -> YOLO:
-    neck = [c2f(24 * w, 8 * w), c2f(12 * w, 4 * w), c2f(12 * w, 8 * w), c2f(24 * w, 16 * w)]
-    return YOLO(
-        _c2f_backbone(w, _down), Neck(w, neck, pair), Head([4 * w, 8 * w, 16 * w], num_classes, separable=False)
-    )
-
-
-def yolo11(w: int, num_classes: int, pair: Callable[[int], Pair]) -> YOLO:
-    backbone = [_down(3, w), _down(w, 2 * w), c3k2(2 * w, 4 * w, 0.25), _down(4 * w, 4 * w), c3k2(4 * w, 8 * w, 0.25)]
-    for width in (8 * w, 16 * w):
-        backbone += [_down(8 * w, width), c3k2(width, width, 0.5, deep=True)]
-    neck = [
-        c3k2(24 * w, 8 * w, 0.5),
-        c3k2(16 * w, 4 * w, 0.5),
-        c3k2(12 * w, 8 * w, 0.5),
-        c3k2(24 * w, 16 * w, 0.5, deep=True),
-    ]
-    return YOLO([*backbone, SPPF(16 * w), PSA(16 * w)], Neck(w, neck, pair), Head([4 * w, 8 * w, 16 * w], num_classes))
-
-
-def yolov10(w: int, num_classes: int, pair: Callable[[int], Pair]) -> YOLO:
-    last = Aggregate(24 * w, 16 * w, 8 * w, [CIB(8 * w)], split=True)
-    neck = Neck(
-        w, [c2f(24 * w, 8 * w), c2f(12 * w, 4 * w), c2f(12 * w, 8 * w), last], pair, SeparableDown(8 * w, 8 * w)
-    )
-    return TwoHeadYOLO([*_c2f_backbone(w, SeparableDown), PSA(16 * w)], neck, Head([4 * w, 8 * w, 16 * w], num_classes))
-
-
-class TwoHeadOutputs(NamedTuple):
-    cells: Cells  # of the one-to-one head
-    physics: Tensor
-    many: Cells
-
-
-class TwoHeadYOLO(YOLO, Foldable):
-    """YOLOv10: the usual head trains the features; a copy learns to find each box once, and is deployed without NMS."""
-
-    def __init__(self, backbone: Sequence[nn.Module], neck: Neck, head: Head) -> None:
-        super().__init__(backbone, neck, head)
-        self.single_head, self.nms_iou = copy.deepcopy(head), None
-
-    def forward(self, images: Tensor) -> TwoHeadOutputs:  # type: ignore[override]
-        levels, physics = self.pyramid(images)
-        single = self.single_head([x.detach() for x in levels] if self.training else levels)
-        return TwoHeadOutputs(single, physics, self.head(levels))
-
-    def head_module(self) -> nn.Module:
-        return self.single_head
-
-    def folded(self) -> nn.Module:
-        deployed = YOLO(list(self.backbone), self.neck, self.single_head)
-        deployed.nms_iou = None
-        return deployed
-
-
-class TwoHeadLoss(PPFSLoss):
-    def __call__(self, outputs: TwoHeadOutputs, targets: Targets) -> dict[str, Tensor]:  # type: ignore[override]
-        single = detection_losses(outputs.cells, targets, picks=7, keep_best=True)
-        losses = super().__call__(Outputs(outputs.many, outputs.physics), targets)
-        return losses | {"single": torch.stack(list(single.values())).sum()}
-
-
-def two_head_factor(loss_name: str, progress: float) -> float:
-    """The usual head's weight falls from 0.8 to 0.1 over the run; the single head has the rest."""
-    many = 0.8 - 0.7 * progress
-    return {"single": 1 - many, "physics": 1.0}.get(loss_name, many)

@@ -1,38 +1,90 @@
-"""PPFS-YOLO's settings. With those of `Experiment`, the defaults are the paper's Table 5."""
+"""PPFS-YOLO's settings, and the methods to override. The defaults are the paper's Table 5."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from common.experiment import Experiment
+from common.experiment import Architecture, Experiment
+from common.settings import require, require_non_negative
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-    from torch import Tensor
+    from torch import Tensor, nn
 
-    from common.data.records import Record
-    from common.detector import Criterion, Detector
-    from common.engine.checkpoint import Checkpoint
-    from common.engine.foreign import ForeignModel
-
-STEM_WIDTHS = {"n": 16, "s": 32}
+    from common.detector import BoxCensus, Criterion, Detector
+    from ppfs.model import Pair
+    from ppfs.yolo12 import YOLO12
 
 
 @dataclass(kw_only=True, frozen=True)
-class PPFSExperiment(Experiment):
+class YOLOArchitecture(Architecture):
     architecture: Literal["yolo12", "yolov8", "yolo11", "yolov10"] = "yolo12"  # the others are Table 6's baselines
-    scale: Literal["n", "s"] = "s"
+    scale: Literal["n", "s", "m", "l"] = "s"
+    backbone: str = ""  # timm:NAME, in place of the architecture's own
     fsf: bool = True
     fim: bool = True
     dense_predictor: bool = False  # the edge predictor that Table 8's counts imply, instead of Eq. 10's
-    physics_weight: float = 0.5  # λ
     gate_bias: float = 1.0  # where FSF's gate starts
     gamma: float = 0.1  # where FIM's residual scale starts
-    lr_boost: float = 5.0  # FSF and FIM learn this much faster
-    data_priors: bool = False  # start the head from the data's box sizes and class frequencies; the paper does not
 
     modules: ClassVar[tuple[str, ...]] = ("FSF", "FIM", "AreaAttention")
+
+    def build_model(self, num_classes: int) -> Detector:
+        from common.backbones import pyramid_widths
+        from ppfs.model import Neck
+
+        design = self._design()
+        backbone = self.build_backbone()
+        inputs = pyramid_widths(backbone, levels=3)
+        neck = Neck(inputs, design.pyramid_widths, self.build_neck_block, design.neck_down, self._build_pair)
+        return design.detector(backbone, neck, design.head(design.pyramid_widths, num_classes))
+
+    def build_backbone(self) -> nn.Module:
+        """Images in [0, 1] -> a list of maps that ends with strides 8, 16 and 32."""
+        from common.backbones import TimmBackbone
+
+        return TimmBackbone(self.backbone) if self.backbone else self._design().backbone()
+
+    def build_neck_block(self, name: str, inputs: int, outputs: int) -> nn.Module:
+        """(B, inputs, H, W) -> (B, outputs, H, W). The names are n4, p3, p4 and p5."""
+        return self._design().neck_block(name, inputs, outputs)
+
+    def figures(self, model: Detector, images: Tensor, other: Detector | None) -> dict[str, Figure]:
+        from ppfs.explain import figures
+
+        return figures(model, images)
+
+    @classmethod
+    def adopt(cls, tensors: dict[str, Tensor], num_classes: int) -> tuple[Architecture, dict[str, Tensor]] | None:
+        from ppfs.pretrained import adopt
+
+        return adopt(tensors, num_classes, cls(fsf=False, fim=False))
+
+    def _design(self) -> YOLO12:
+        from ppfs.baselines import DESIGNS
+
+        return DESIGNS[self.architecture](self.scale)
+
+    def _build_pair(self, channels: int) -> Pair:
+        from ppfs.model import FIM, FSF, Pair
+
+        return Pair(
+            FSF(channels, self.gate_bias) if self.fsf else None,
+            FIM(channels, self.gamma, self.dense_predictor) if self.fim else None,
+        )
+
+
+@dataclass(kw_only=True, frozen=True)
+class PPFSExperiment(YOLOArchitecture, Experiment):
+    box_weight: float = 7.5
+    class_weight: float = 0.5
+    dfl_weight: float = 1.5
+    physics_weight: float = 0.5  # λ
+    lr_boost: float = 5.0  # FSF and FIM learn this much faster
+    pretrained: str = ""  # for a timm backbone: imagenet, a file, or none; by default, what NAME.TAG names
+    data_priors: bool = False  # start the head from the data's box sizes and class frequencies; the paper does not
+
     demo: ClassVar[dict[str, Any]] = {
         "scale": "n",
         "image_size": 128,
@@ -42,51 +94,46 @@ class PPFSExperiment(Experiment):
         "warmup_epochs": 1.0,
     }
 
-    def build_model(self, num_classes: int) -> Detector:
-        from ppfs import baselines
-        from ppfs.model import FIM, FSF, Pair, yolo12
-
-        def pair(channels: int) -> Pair:
-            return Pair(
-                FSF(channels, self.gate_bias) if self.fsf else None,
-                FIM(channels, self.gamma, self.dense_predictor) if self.fim else None,
-            )
-
-        build = yolo12 if self.architecture == "yolo12" else getattr(baselines, self.architecture)
-        return build(STEM_WIDTHS[self.scale], num_classes, pair)
-
-    def initialise(self, model: Detector, records: list[Record]) -> None:
-        from common.data.source import ImageSource
-        from ppfs.priors import Head, set_priors
-
-        for head in model.children():
-            if self.data_priors and isinstance(head, Head):
-                set_priors(head, ImageSource(records, self), self.size)
-
-    def figures(self, model: Detector, images: Tensor, other: Detector | None) -> dict[str, Figure]:
-        from ppfs.explain import figures
-
-        return figures(model, images)
-
     def build_criterion(self) -> Criterion:
-        from ppfs.baselines import TwoHeadLoss
         from ppfs.loss import PPFSLoss
+        from ppfs.two_heads import TwoHeadLoss
 
-        return (TwoHeadLoss if self.architecture == "yolov10" else PPFSLoss)(self.physics_weight)
+        weights = {
+            "box": self.box_weight,
+            "class": self.class_weight,
+            "dfl": self.dfl_weight,
+            "physics": self.physics_weight,
+        }
+        loss = TwoHeadLoss if self.architecture == "yolov10" else PPFSLoss
+        return loss(weights, self.box_loss)
 
-    def loss_factor(self, loss_name: str, progress: float) -> float:
-        from ppfs.baselines import two_head_factor
+    def box_loss(self, predicted: Tensor, labelled: Tensor) -> Tensor:
+        """(N, 4) pixel xyxy each -> (N,)."""
+        from common.boxes import complete_iou
 
-        return two_head_factor(loss_name, progress) if self.architecture == "yolov10" else 1.0
+        return 1 - complete_iou(predicted, labelled)
 
     def lr_factor(self, parameter_name: str) -> float:
         return self.lr_boost if ".pair_" in parameter_name else 1.0
 
-    @classmethod
-    def adopt(cls, foreign: ForeignModel) -> Checkpoint | None:
-        from ppfs.pretrained import adopt
+    def load_pretrained(self, model: Detector) -> None:
+        from common.backbones import load_timm_weights
 
-        return adopt(foreign)
+        if not load_timm_weights(model, self.pretrained):
+            rule = "left out without backbone=timm:NAME; a YOLO's own weights come in by --weights"
+            require(self, "pretrained", rule, lambda value: value in ("", "none"))
+
+    def initialise(self, model: Detector, census: BoxCensus) -> None:
+        from ppfs.model import YOLO
+        from ppfs.priors import set_priors
+
+        if self.data_priors and isinstance(model, YOLO):
+            for head in model.heads():
+                set_priors(head, census, self.size)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_non_negative(self, PPFSExperiment)
 
 
 experiment = PPFSExperiment()

@@ -1,5 +1,8 @@
 """PPFS-YOLO's own figures: spectral masks (the paper's Figure 10), gate values, and edge prior beside prediction."""
 
+import contextlib
+from typing import Any
+
 import numpy as np
 import torch
 from matplotlib.axes import Axes
@@ -7,7 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from common.detector import Detector
-from common.plots.charts import panels
+from common.figures import panels
 from ppfs.fim import FIM, edge_prior
 from ppfs.fsf import FSF
 
@@ -15,24 +18,35 @@ PLACES = {"pair_n4": "P4, top-down", "pair_p3": "P3", "pair_p4": "P4, bottom-up"
 
 
 def figures(model: Detector, images: Tensor) -> dict[str, Figure]:
-    fsfs = {PLACES[name.split(".")[1]]: module for name, module in model.named_modules() if isinstance(module, FSF)}
-    fims = {PLACES[name.split(".")[1]]: module for name, module in model.named_modules() if isinstance(module, FIM)}
-    seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+    fsfs: dict[str, FSF] = _by_place(model, FSF)
+    fims: dict[str, FIM] = _by_place(model, FIM)
     watched = [fsf.gate for fsf in fsfs.values()] + [fim.predictor for fim in fims.values()]
-    hooks = [
-        module.register_forward_hook(lambda own, x, y: seen.update({own: (x[0], y.sigmoid())})) for module in watched
-    ]
-    with torch.no_grad():
+    inputs: dict[nn.Module, Tensor] = {}
+    sigmoids: dict[nn.Module, Tensor] = {}
+
+    def record(module: nn.Module, arguments: tuple[Tensor, ...], logits: Tensor) -> None:
+        inputs[module] = arguments[0]
+        sigmoids[module] = logits.sigmoid()
+
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for module in watched:
+            hooks.enter_context(module.register_forward_hook(record))
         model(images)
-    for hook in hooks:
-        hook.remove()
+
     result = {}
     if fsfs:
-        result["spectral-masks"] = _masks(fsfs, {place: seen[fsf.gate][1].shape[-2:] for place, fsf in fsfs.items()})
-        result["gates"] = _gates({place: seen[fsf.gate][1] for place, fsf in fsfs.items()}, images[0])
+        gates = {place: sigmoids[fsf.gate] for place, fsf in fsfs.items()}
+        result["spectral-masks"] = _masks(fsfs, {place: alpha.shape[-2:] for place, alpha in gates.items()})
+        result["gates"] = _gates(gates, images[0])
     if fims:
-        result["edges"] = _edges({place: seen[fim.predictor] for place, fim in fims.items()}, images[0])
+        maps = {place: (inputs[fim.predictor], sigmoids[fim.predictor]) for place, fim in fims.items()}
+        result["edges"] = _edges(maps, images[0])
     return result
+
+
+def _by_place(model: Detector, kind: type) -> dict[str, Any]:
+    found = {name: module for name, module in model.named_modules() if isinstance(module, kind)}
+    return {PLACES.get(name.split(".")[-2], name): module for name, module in found.items()}
 
 
 def _masks(fsfs: dict[str, FSF], sizes: dict[str, torch.Size]) -> Figure:
@@ -41,7 +55,9 @@ def _masks(fsfs: dict[str, FSF], sizes: dict[str, torch.Size]) -> Figure:
     for ax, (place, fsf) in zip(axes, fsfs.items()):
         height, width = sizes[place]
         mask = np.fft.fftshift(fsf.mask_for(height, width).detach().numpy(), 0)
-        x, y, reach = np.fft.rfftfreq(width), np.fft.fftshift(np.fft.fftfreq(height)), max(np.abs(mask - 1).max(), 1e-3)
+        x = np.fft.rfftfreq(width)
+        y = np.fft.fftshift(np.fft.fftfreq(height))
+        reach = max(np.abs(mask - 1).max(), 1e-3)
         figure.colorbar(ax.pcolormesh(x, y, mask, cmap="RdBu_r", vmin=1 - reach, vmax=1 + reach))
         ax.set(title=f"{place}: {mask.mean():.3f} ± {mask.std():.3f}", xlabel="horizontal", ylabel="vertical")
     figure.suptitle("Learned spectral masks, by frequency in cycles a cell; 1 passes a frequency unchanged")

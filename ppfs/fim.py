@@ -21,10 +21,12 @@ class FIM(nn.Module):
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         edges = self.predictor(features).sigmoid()  # Q, Eq. 10; as in Algorithm 2, its input is not detached
-        refined = torch.addcmul(features, self.gamma.to(edges.dtype), self.refine(edges * features))  # Eq. 13
+        residual = self.refine(edges * features)
+        refined = torch.addcmul(features, self.gamma.to(edges.dtype), residual)  # Eq. 13: F + γ · residual
         if not self.training:
             return refined, self.gamma.new_zeros(())
-        return refined, (edges - edge_prior(features.detach())).abs().mean(dtype=self.gamma.dtype)  # Eq. 11
+        prior = edge_prior(features.detach())  # P
+        return refined, (edges - prior).abs().mean(dtype=self.gamma.dtype)  # Eq. 11
 
 
 def separable(channels: int) -> nn.Sequential:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from common.layers import Unit, cell_centres, constant, depthwise_unit, to_tokens
+from common.layers import Branch, Unit, bias_of, cell_centres, constant, depthwise_unit, to_tokens
 
 STRIDES = (8, 16, 32)
 BINS = 16  # a side lies 0 to 15 cells from the centre
@@ -24,37 +24,52 @@ class Cells(NamedTuple):
     def boxes(self, side_probabilities: Tensor) -> Tensor:
         """(B, A, 4) pixel xyxy. A side's distance is the mean of its distribution."""
         bins = torch.arange(BINS, device=self.centres.device, dtype=torch.float32)
-        before, after = ((side_probabilities * bins).sum(-1) * self.strides).chunk(2, -1)
+        distances = (side_probabilities * bins).sum(-1) * self.strides
+        before, after = distances.chunk(2, -1)
         return torch.cat([self.centres - before, self.centres + after], -1)
+
+    def distances_to(self, boxes: Tensor) -> Tensor:
+        """The inverse: (B, A, 4), in cells, from each centre to the sides of its box."""
+        low, high = boxes.chunk(2, -1)
+        return torch.cat([self.centres - low, high - self.centres], -1) / self.strides
 
 
 class Head(nn.Module):
+    """(P3, P4, P5) -> `Cells`. Each level has a box branch and a class branch of its own."""
+
     def __init__(self, widths: Sequence[int], num_classes: int, separable: bool = True) -> None:
         super().__init__()
-        box_width, class_width = max(4 * BINS, widths[0] // 4), max(widths[0], min(num_classes, 100))
+        box_width = max(4 * BINS, widths[0] // 4)
+        class_width = max(widths[0], min(num_classes, 100))
 
         def class_stage(inputs: int) -> nn.Module:
             if separable:
                 return nn.Sequential(depthwise_unit(inputs, 3), Unit(inputs, class_width))
             return Unit(inputs, class_width, 3)
 
-        def output(inputs: int, outputs: int, bias: float) -> nn.Conv2d:
-            conv = nn.Conv2d(inputs, outputs, 1)
-            conv.bias = nn.Parameter(torch.full((outputs,), bias))
-            return conv
-
-        self.box_branches, self.class_branches = nn.ModuleList(), nn.ModuleList()
+        self.box_branches = nn.ModuleList()
+        self.class_branches = nn.ModuleList()
         for width, stride in zip(widths, STRIDES):
-            sides = output(box_width, 4 * BINS, 2.0)
-            classes = output(class_width, num_classes, math.log(5 / num_classes / (640 / stride) ** 2))
-            self.box_branches.append(nn.Sequential(Unit(width, box_width, 3), Unit(box_width, box_width, 3), sides))
-            self.class_branches.append(nn.Sequential(class_stage(width), class_stage(class_width), classes))
+            boxes = Branch(Unit(width, box_width, 3), Unit(box_width, box_width, 3), nn.Conv2d(box_width, 4 * BINS, 1))
+            classes = Branch(class_stage(width), class_stage(class_width), nn.Conv2d(class_width, num_classes, 1))
+            chance = 5 / num_classes / (640 / stride) ** 2  # of a class in a cell, were there five boxes at 640 px
+            nn.init.constant_(bias_of(boxes.output), 2.0)
+            nn.init.constant_(bias_of(classes.output), math.log(chance))
+            self.box_branches.append(boxes)
+            self.class_branches.append(classes)
 
     def forward(self, levels: Sequence[Tensor]) -> Cells:
         sides = torch.cat([to_tokens(branch(x)) for branch, x in zip(self.box_branches, levels)], 1)
         classes = torch.cat([to_tokens(branch(x)) for branch, x in zip(self.class_branches, levels)], 1)
         height, width = (side * STRIDES[0] for side in levels[0].shape[-2:])
-        return Cells(sides.unflatten(-1, (4, BINS)), classes, *grid(height, width, sides.device))
+        centres, strides = grid(height, width, sides.device)
+        return Cells(sides.unflatten(-1, (4, BINS)), classes, centres, strides)
+
+    def box_outputs(self) -> list[nn.Module]:
+        return [cast(Branch, branch).output for branch in self.box_branches]
+
+    def class_outputs(self) -> list[nn.Module]:
+        return [cast(Branch, branch).output for branch in self.class_branches]
 
 
 @constant

@@ -1,45 +1,51 @@
 """The training objective, Eq. 14 of the PPFS-YOLO paper: YOLO's three detection losses, plus λ · L_phy."""
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from common.boxes import complete_iou
-from common.detector import Targets
+from common import ranks
+from common.boxes import loss_of_pairs
+from common.detector import Batch, BoxLoss, Targets
 from ppfs.assigner import assign
 from ppfs.head import BINS, Cells
 from ppfs.model import Outputs
 
-BOX_WEIGHT, CLASS_WEIGHT, DFL_WEIGHT = 7.5, 0.5, 1.5
 
+class PPFSLoss(nn.Module):
+    def __init__(self, weights: dict[str, float], box_loss: BoxLoss) -> None:
+        """`weights` has `box`, `class`, `dfl` and `physics`, which is λ."""
+        super().__init__()
+        self.weights = weights
+        self.box_loss = box_loss
 
-@dataclass(frozen=True)
-class PPFSLoss:
-    physics_weight: float  # λ
+    def forward(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        losses = self.detection_losses(outputs.cells, batch.targets)
+        return self.weighted(losses | {"physics": outputs.physics})
 
-    def __call__(self, outputs: Outputs, targets: Targets) -> dict[str, Tensor]:
-        return detection_losses(outputs.cells, targets) | {"physics": self.physics_weight * outputs.physics}
+    def weighted(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self.weights[name] * loss for name, loss in losses.items()}
 
+    def detection_losses(
+        self, cells: Cells, targets: Targets, picks: int = 10, keep_best: bool = False
+    ) -> dict[str, Tensor]:
+        """Each cell counts by its quality q, so the background, whose q is 0, is left only in the class loss."""
+        side_log_probabilities = cells.side_logits.log_softmax(-1)
+        boxes = cells.boxes(side_log_probabilities.exp())
+        wanted = assign(boxes, cells.class_logits.sigmoid(), cells.centres, targets, picks, keep_best)
+        quality = wanted.quality
 
-def detection_losses(cells: Cells, targets: Targets, picks: int = 10, keep_best: bool = False) -> dict[str, Tensor]:
-    """Background cells are weighted by zero instead of selected away, so no shape has to be read from the device."""
-    class_logits, side_log_probabilities = cells.class_logits.float(), cells.side_logits.float().log_softmax(-1)
-    boxes = cells.boxes(side_log_probabilities.exp())
-    wanted = assign(boxes, class_logits.sigmoid(), cells.centres, targets, picks, keep_best)
-    total = wanted.quality.sum().clamp(min=1)
+        class_targets = torch.zeros_like(cells.class_logits).scatter_(2, wanted.labels[..., None], quality[..., None])
+        classification = F.binary_cross_entropy_with_logits(cells.class_logits, class_targets, reduction="sum")
+        box = loss_of_pairs(self.box_loss, boxes, wanted.boxes, paired=quality > 0)
+        dfl = distribution_focal_loss(side_log_probabilities, cells.distances_to(wanted.boxes)).mean(-1)
 
-    class_targets = torch.zeros_like(class_logits).scatter_(2, wanted.labels[..., None], wanted.quality[..., None])
-    classification = F.binary_cross_entropy_with_logits(class_logits, class_targets, reduction="sum")
-    box = (1 - complete_iou(boxes, wanted.boxes)) * wanted.quality
-    distances = torch.cat([cells.centres - wanted.boxes[..., :2], wanted.boxes[..., 2:] - cells.centres], -1)
-    dfl = distribution_focal_loss(side_log_probabilities, distances / cells.strides).mean(-1) * wanted.quality
-    return {
-        "box": BOX_WEIGHT * box.sum() / total,
-        "class": CLASS_WEIGHT * classification / total,
-        "dfl": DFL_WEIGHT * dfl.sum() / total,
-    }
+        total_quality = ranks.normaliser(quality.sum())
+        return {
+            "box": (quality * box).sum() / total_quality,
+            "class": classification / total_quality,
+            "dfl": (quality * dfl).sum() / total_quality,
+        }
 
 
 def distribution_focal_loss(log_probabilities: Tensor, distances: Tensor) -> Tensor:

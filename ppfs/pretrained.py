@@ -1,18 +1,17 @@
 """Translating the weights of an Ultralytics YOLO into our model (Algorithm 3 starts from `yolo12s.pt`)."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from common.engine.checkpoint import Checkpoint
-from common.engine.foreign import ForeignModel
 from common.errors import UserError
+from common.experiment import Architecture
 from common.layers import Aggregate, ParallelUnits, Unit
-from ppfs.baselines import CIB, PSA, SPPF, SeparableDown
-from ppfs.blocks import AreaAttention, AttentionBlock, Bottleneck, C3k
-from ppfs.experiment import STEM_WIDTHS, PPFSExperiment
+from ppfs.baselines import CIB, DESIGNS, PSA, SPPF, SeparableDown
+from ppfs.blocks import AreaAttention, AttentionBlock, Bottleneck, C3k, GatedAggregate
 from ppfs.head import Head
 from ppfs.model import YOLO
 
@@ -21,10 +20,11 @@ THEIR_NAMES: dict[type, dict[str, str]] = {
     Bottleneck: {"first": "cv1", "second": "cv2"},
     C3k: {"enter": "cv1", "bypass": "cv2", "blocks": "m", "merge": "cv3"},
     Aggregate: {"enter": "cv1", "blocks": "m", "merge": "cv2"},
+    GatedAggregate: {"enter": "cv1", "blocks": "m", "merge": "cv2"},
     AreaAttention: {"position": "pe", "project": "proj"},
     AttentionBlock: {"attention": "attn"},
     SPPF: {"enter": "cv1", "merge": "cv2"},
-    PSA: {"enter": "cv1", "merge": "cv2", "block": "m.0"},
+    PSA: {"enter": "cv1", "merge": "cv2", "block": "m.0", "second_block": "m.1"},
     SeparableDown: {"first": "cv1", "second": "cv2"},
     CIB: {"chain": "cv1"},
     ParallelUnits: {"large": "conv", "small": "conv1"},
@@ -34,27 +34,22 @@ THEIR_NAMES: dict[type, dict[str, str]] = {
 LAYER_OFFSETS = {"neck.n4": 2, "neck.p3": 5, "neck.down3": 6, "neck.p4": 8, "neck.down4": 9, "neck.p5": 11, "head": 12}
 
 
-def adopt(foreign: ForeignModel) -> Checkpoint | None:
-    stem = foreign.tensors.get("model.0.conv.weight")
+def adopt(theirs: dict[str, Tensor], num_classes: int, plain: Any) -> tuple[Architecture, dict[str, Tensor]] | None:
+    """Tries each YOLO whose stem is as wide as theirs. `plain` is our architecture without FSF and FIM."""
+    stem = theirs.get("model.0.conv.weight")
     if stem is None:
         return None
-    if any(".attn.qk." in name for name in foreign.tensors):
-        raise UserError(f"{foreign.path} is a YOLOv12 'turbo' model, which is another network. Use yolo12s.pt.")
-    scales = {width: scale for scale, width in STEM_WIDTHS.items()}
-    for architecture in ("yolo12", "yolov8", "yolo11", "yolov10") if len(stem) in scales else ():
-        settings: dict[str, Any] = {
-            "architecture": architecture,
-            "scale": scales[len(stem)],
-            "fsf": False,
-            "fim": False,
-        }
-        experiment = PPFSExperiment(image_size=foreign.image_size, **settings)
-        model = experiment.build_model(len(foreign.classes))
-        assert isinstance(model, YOLO)
-        if weights := translate(foreign.tensors, model):
-            return Checkpoint(experiment, foreign.classes, weights)
+    if any(".attn.qk." in name for name in theirs):
+        raise UserError("this is a YOLOv12 'turbo' model, which is another network. Use yolo12s.pt.")
+    for name, design in DESIGNS.items():
+        fitting_scales = [letter for letter, scale in design.SCALES.items() if scale.widths[0] == len(stem)]
+        for scale in fitting_scales:
+            architecture = dataclasses.replace(plain, architecture=name, scale=scale)
+            weights = translate(theirs, architecture.build_model(num_classes))
+            if weights:
+                return architecture, weights
     raise UserError(
-        f"{foreign.path} is not a detector that we can load: YOLO12, YOLO11 or YOLOv8 (n or s), or YOLOv10n."
+        "this is not a detector that we can load: YOLO12, YOLO11 or YOLOv8 (n, s, m or l), or YOLOv10 (n, m or l)."
     )
 
 
@@ -63,10 +58,12 @@ def translate(theirs: dict[str, Tensor], model: YOLO) -> dict[str, Tensor] | Non
     theirs = {_one_spelling(name): tensor for name, tensor in theirs.items() if ".dfl." not in name}
     # The released files have a bias in some convolutions. The BatchNorm behind each can absorb it exactly.
     for name in [name for name in theirs if name.endswith(".conv.bias")]:
-        if (mean := name.removesuffix("conv.bias") + "bn.running_mean") in theirs:
+        mean = name.removesuffix("conv.bias") + "bn.running_mean"
+        if mean in theirs:
             theirs[mean] = theirs[mean] - theirs.pop(name)
-    layers = {f"backbone.{index}": index for index in range(len(model.backbone))}
-    layers |= {name: len(model.backbone) + offset for name, offset in LAYER_OFFSETS.items()}
+    depth = len(list(model.backbone.children()))
+    layers = {f"backbone.{index}": index for index in range(depth)}
+    layers |= {name: depth + offset for name, offset in LAYER_OFFSETS.items()}
     roots = {name: f"model.{index}" for name, index in layers.items()}
     if hasattr(model, "single_head"):
         roots["single_head"] = roots["head"] + ".single"
@@ -91,4 +88,5 @@ def _names(module: nn.Module, ours: str, theirs: str) -> Iterator[tuple[str, str
     for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
         yield f"{ours}.{name}", f"{theirs}.{name}"
     for name, child in module.named_children():
-        yield from _names(child, f"{ours}.{name}", f"{theirs}.{THEIR_NAMES.get(type(module), {}).get(name, name)}")
+        their_name = THEIR_NAMES.get(type(module), {}).get(name, name)
+        yield from _names(child, f"{ours}.{name}", f"{theirs}.{their_name}")

@@ -1,5 +1,9 @@
 """What several test files need."""
 
+import json
+import os
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,14 +12,19 @@ import numpy as np
 import torch
 
 from common.cli import run
-from common.data.loader import Batch, pad_targets
-from common.engine.learner import Learner
-from common.engine.optim import Schedule
-from common.engine.runtime import Runtime
-from common.settings import load_experiment, override
+from common.data.loader import pad_targets
+from common.detector import Batch
+from common.overrides import extract, override, split_words, values_of
+from common.runtime import Runtime
+from common.settings import Preprocessing
+from common.store.blueprint import Blueprint
+from common.store.checkpoint import Checkpoint
+from common.store.description import Description
+from common.store.experiment_files import load_experiment
+from common.training.schedule import Schedule
+from common.training.step import Learner
 
 ROOT = Path(__file__).resolve().parents[1]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
 _SMALL = "image_size=64 epochs=2 batch_size=4 workers=0 device=cpu"
 TINY = {
     "ppfs": f"{_SMALL} scale=n images_per_step=8 mosaic_off_epochs=1 warmup_epochs=0.5".split(),
@@ -24,13 +33,56 @@ TINY = {
 
 
 def tiny(name, *words):
-    return override(load_experiment(name), [*TINY[name], *words])
+    """A paper's full model or a named experiment, made small."""
+    experiment = load_experiment(name)
+    return override(experiment, split_words([*TINY["ppfs" if hasattr(experiment, "fsf") else "ffmde"], *words]))
 
 
-def learner_for(experiment, runtime=None):
+def learner_for(experiment):
     torch.manual_seed(0)
-    runtime = runtime or Runtime.choose(experiment)
-    return Learner(experiment.build_model(3), Schedule(experiment, 100, runtime.world_size), runtime)
+    return Learner(experiment.build_model(3), experiment, Schedule(experiment, 100), Runtime.choose(experiment))
+
+
+def checkpoint_of(experiment, classes=("a",)):
+    preprocessing, count = extract(Preprocessing, values_of(experiment)), len(classes)
+    description = Description(
+        Blueprint.of_model(experiment), preprocessing, None, [*classes], [0] * count, [0.5] * count
+    )
+    return Checkpoint(description, experiment.build_model(count).state_dict(), Blueprint.of_experiment(experiment))
+
+
+def update(learner, batch, step):
+    """One update from one batch; returns its losses."""
+    return learner.update(iter([batch]), range(step, step + 1))[0]
+
+
+def snapshot(module):
+    """Its weights and statistics."""
+    return {name: tensor.clone() for name, tensor in module.state_dict().items() if tensor.is_floating_point()}
+
+
+def as_vector(tensors):
+    return torch.cat([tensor.detach().flatten().cpu() for tensor in tensors])
+
+
+def torchrun(ranks, *words, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    return subprocess.Popen([*launcher, f"--nproc_per_node={ranks}", *map(str, words)], env=environment, **options)
+
+
+def finish(process):
+    try:
+        return process.wait(240)
+    finally:
+        process.terminate()
+
+
+def read_json(path):
+    return json.loads(path.read_text("utf-8"))
 
 
 def random_batch(seed, counts, side=64):
@@ -42,7 +94,7 @@ def random_batch(seed, counts, side=64):
         ]
         for n in counts
     ]
-    return Batch(torch.from_numpy(random.integers(0, 256, (len(counts), side, side, 3), np.uint8)), pad_targets(rows))
+    return Batch(torch.from_numpy(random.integers(0, 256, (len(counts), side, side, 3), np.uint8)), *pad_targets(rows))
 
 
 def randomise_norms(model):

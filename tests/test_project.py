@@ -1,39 +1,84 @@
 """Rules about the project as a whole."""
 
 import ast
+import graphlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
+import torch
+from packaging.requirements import Requirement
 
 from common.cli import COMMANDS
-from tests.helpers import ROOT, TINY
+from common.errors import UserError
+from common.store.checkpoint import load_checkpoint
+from tests.helpers import ROOT, TINY, read_json
 
-MAY_IMPORT = {
-    "common": {"common"},
-    "ppfs": {"common", "ppfs"},
-    "ffmde": {"common", "ffmde"},
-    "experiments": {"common", "ppfs", "ffmde", "experiments"},
-}
+LAYERS = [  # each imports only itself and those below it
+    {"tools", "experiments"},
+    {"common.cli"},
+    {"common.studies"},
+    {"common.training"},
+    {"common.reports"},
+    {"common.inference"},
+    {"common.store"},
+    {"ppfs", "ffmde"},
+    {"common.scoring"},
+    {"common.data"},
+    {"common"},
+]
+HEIGHTS = {package: -index for index, packages in enumerate(LAYERS) for package in packages}
+SOURCES = sorted(path for top in HEIGHTS if "." not in top for path in (ROOT / top).rglob("*.py"))
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_go_one_way(package):
-    for path in (ROOT / package).rglob("*.py"):
-        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
-        names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        ours = {name.partition(".")[0] for name in names} & {
-            *MAY_IMPORT,
-            "tools",
-            "tests",
-            "ultralytics",
-            "transformers",
-        }
-        assert ours <= MAY_IMPORT[package], path
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def package_of(module):
+    parts = module.split(".")
+    return (
+        ".".join(parts[:2]) if (ROOT / "common" / "".join(parts[1:2])).is_dir() and parts[0] == "common" else parts[0]
+    )
+
+
+def imports_of(path):
+    """Wherever they stand: in a function, or under TYPE_CHECKING."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            submodules = {f"{node.module}.{alias.name}" for alias in node.names} & set(map(module_of, SOURCES))
+            yield from submodules or [node.module]
+
+
+def test_each_layer_imports_only_those_below_it():
+    for path in SOURCES:
+        importer = package_of(module_of(path))
+        for imported in map(package_of, imports_of(path)):
+            assert imported not in ("ultralytics", "transformers", "tests"), path
+            assert imported == importer or HEIGHTS.get(imported, -99) < HEIGHTS[importer], (path, imported)
+            assert not (importer.startswith("common") and imported in ("ppfs", "ffmde")), (path, imported)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {module_of(path): set(imports_of(path)) for path in SOURCES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(SOURCES)
+
+
+def test_no_unsafe_pytorch_is_admitted_or_allowed_to_open_a_file(monkeypatch, tmp_path):
+    (torch_requirement,) = re.findall(r"^ +(torch[<>=].*)$", (ROOT / "setup.cfg").read_text(), re.MULTILINE)
+    assert "2.9.1" not in Requirement(torch_requirement).specifier
+    assert [path.name for path in SOURCES if "torch.load(" in path.read_text("utf-8")] == ["weights.py"]
+    torch.save({}, tmp_path / "model.pt")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cu128"))
+    with pytest.raises(UserError, match="2.11 or later"):
+        load_checkpoint(tmp_path / "model.pt")
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -58,6 +103,12 @@ def test_a_wheel_built_from_a_git_url_trains_outside_the_checkout(tiny_data, tmp
     folders = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in folders if not name.endswith("dist-info")} == {"common", "ppfs", "ffmde"}
     run(*pip, "install", "--no-deps", "--no-index", "--target", "site", wheel)
-    words = ["train", "--exp", "ppfs", "--data", tiny_data, *TINY["ppfs"], "epochs=1"]
-    run(tmp_path / "site/bin/defectdet", *words, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
-    assert (tmp_path / "runs/ppfs/best.pt").exists()
+    shipped = {str(path.relative_to(ROOT)).replace("experiments", "common/recipes") for path in SOURCES}
+    assert {name for name in shipped if not name.startswith("tools")} <= set(zipfile.ZipFile(wheel).namelist())
+
+    installed = [tmp_path / "site/bin/defectdet"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    run(*installed, "train", "--exp", "fast", "--data", tiny_data, *TINY["ppfs"], "epochs=1", env=environment)
+    assert read_json(tmp_path / "runs/fast/config.json")["settings"]["optimizer"] == "muon"
+    assert (tmp_path / "runs/fast/best.pt").exists()
+    assert b"ppfs_full" in run(*installed, "reproduce", "ppfs-8", "--dry-run", env=environment, stdout=-1).stdout

@@ -8,6 +8,7 @@ import importlib
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from common.errors import UserError
@@ -40,7 +41,9 @@ def run(command: str, words: Sequence[str] | None = None, program: str | None = 
 
     previous = signal.signal(signal.SIGTERM, stop)
     try:
-        return module.main(arguments) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return module.main(arguments) or 0
     except BrokenPipeError:  # as in `check_data | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -57,17 +60,21 @@ def run(command: str, words: Sequence[str] | None = None, program: str | None = 
         signal.signal(signal.SIGTERM, previous)
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
 def _explain(error: Exception) -> str | None:
     text = str(error)
+    if "Original Traceback" in text and (isinstance(error, UserError) or "UnreadableImage" in text):
+        return text.strip().splitlines()[-1].partition(": ")[2]  # a worker's error arrives wrapped in its traceback
     if isinstance(error, UserError):
         return text
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
         return OUT_OF_MEMORY
-    if "UnreadableImage" in text:  # a worker's error arrives wrapped in its traceback
-        return text.strip().splitlines()[-1].partition(": ")[2]
     if "DataLoader worker (pid" in text or "shared memory" in text:
         return (
-            "A loader process died, most often for lack of memory or of /dev/shm. Go on with --resume and a lower "
+            "A loader process died, most often for lack of memory. Go on with --resume and a lower "
             "cache_gb, or workers=0."
         )
     if isinstance(error, OSError):

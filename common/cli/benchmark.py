@@ -4,17 +4,18 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from common.cli.shared import add_settings, list_settings_in_help, require_path
+from common.cli.shared import EXPERIMENT_HELP, add_settings, list_settings_in_help
 from common.errors import UserError
-from common.files import write_json
-from common.settings import load_experiment, override
+from common.files import require_path, write_json
+from common.overrides import override, split_words
+from common.store.experiment_files import load_experiment
 from common.text import table
 
 PARTS = ("size", "latency", "throughput", "step", "loader", "modules", "evaluator", "pycocotools")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--exp", required=True, metavar="FILE", help="an experiment file, or `ppfs` or `ffmde`")
+    parser.add_argument("--exp", required=True, metavar="FILE", help=EXPERIMENT_HELP)
     parser.add_argument("--data", metavar="PATH", help="for the loader and the class count (default: synthetic, 3)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures")
     parser.add_argument("--only", default=",".join(PARTS[:-1]), metavar="PARTS", help=f"some of {','.join(PARTS)}")
@@ -24,28 +25,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    experiment = override(load_experiment(arguments.exp), arguments.settings)
+    experiment = override(load_experiment(arguments.exp), split_words(arguments.settings))
     if not set(parts := arguments.only.split(",")) <= set(PARTS):
         raise UserError(f"--only takes some of {','.join(PARTS)}, not '{arguments.only}'.")
     data = arguments.data or experiment.data
     path = require_path(data, "data set") if data else None
     import torch
 
-    from common.benchmark import Benchmark
-    from common.data.readers import read_dataset
-    from common.data.splits import refuse_if_broken
-    from common.data.synthetic import CLASSES
-    from common.engine.runtime import Runtime
+    from common.studies.benchmark import Benchmark
 
-    runtime = Runtime.choose(experiment)
+    benchmark = Benchmark.of(experiment, path, arguments.seconds)
+    runtime = benchmark.runtime
     result: dict[str, Any] = {"device": str(runtime), "torch": torch.__version__}
     result |= {"image_size": experiment.size, "batch_size": experiment.batch_size}
     print(f"{arguments.exp} on {runtime}; {experiment.size[0]}×{experiment.size[1]}, batch {experiment.batch_size}")
-    if dataset := read_dataset(path) if path else None:
-        refuse_if_broken(dataset)
-    benchmark = Benchmark(experiment, runtime, len(dataset.classes if dataset else CLASSES), dataset, arguments.seconds)
     for part in parts:
-        result |= (figures := getattr(benchmark, part)())
+        figures = getattr(benchmark, part)()
+        result |= figures
         print(_as_text(figures), flush=True)
     if arguments.json:
         write_json(arguments.json, result)

@@ -7,11 +7,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from common.cli.shared import add_settings, require_path
+from common.cli.shared import add_settings
 from common.errors import UserError
 from common.experiment import Experiment
-from common.files import new_folder, refuse_if_taken, write_json
-from common.settings import load_experiment, override
+from common.files import new_folder, refuse_if_taken, require_path, write_json
+from common.overrides import override, split_words
+from common.store.experiment_files import load_experiment
 from common.text import table
 
 LISTED = {True: 50, False: 5}  # problems of a kind, by whether they are errors
@@ -30,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     path = require_path(arguments.path, "data set")
-    experiment = override(load_experiment(arguments.exp) if arguments.exp else Experiment(), arguments.settings)
+    written = load_experiment(arguments.exp) if arguments.exp else Experiment()
+    experiment = override(written, split_words(arguments.settings))
     refuse_if_taken(arguments.out)
     from common.data.audit import audit
     from common.data.images import write_image
@@ -46,14 +48,17 @@ def main(arguments: argparse.Namespace) -> None:
     if errors := [problem for problem in dataset.problems if problem.fatal]:
         raise UserError(f"{errors[0]}\nTraining refuses this data set until the {len(errors)} errors above are mended.")
 
-    from common.plots.data import batch_sheet, duplicates_sheet
+    from common.reports.sheets import batch_sheet, duplicates_sheet
+    from common.training.inputs import build_batches
 
-    out, records = new_folder(arguments.out or Path("runs/check")), next(iter(dataset.splits.values()))
-    batch = batch_sheet(records, dataset.classes, dataclasses.replace(experiment, batch_size=16))
-    for name, sheet in (("batch.jpg", batch), ("duplicates.jpg", duplicates_sheet(dataset, twins))):
-        if sheet is not None:
-            write_image(out / name, sheet)
-            print(f"Wrote {out / name}")
+    records = next(iter(dataset.splits.values()))
+    batch = build_batches(records, dataset.classes, dataclasses.replace(experiment, batch_size=16))[0]
+    sheets = {"batch.jpg": batch_sheet(batch, dataset.classes), "duplicates.jpg": duplicates_sheet(dataset, twins)}
+    with new_folder(arguments.out, Path("runs/check")) as out:
+        for name, sheet in sheets.items():
+            if sheet is not None:
+                write_image(out / name, sheet)
+                print(f"Wrote {out / name}")
 
 
 def _as_text(report: dict[str, Any]) -> str:

@@ -1,13 +1,18 @@
 """Arguments and printing that several commands have in common."""
 
 import argparse
+import inspect
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from common.errors import UserError
-from common.experiment import Experiment
-from common.settings import DETECTOR_PACKAGES, describe, load_experiment
+from common.overrides import describe, split_words
+from common.store.experiment_files import FAMILIES, load_experiment
+
+EXPERIMENT_HELP = "an experiment file, one of ours by its name (such as fast), or `ppfs` or `ffmde`"
 
 
 def add_settings(parser: argparse.ArgumentParser, text: str) -> None:
@@ -16,11 +21,21 @@ def add_settings(parser: argparse.ArgumentParser, text: str) -> None:
 
 def add_weights(parser: argparse.ArgumentParser, required: bool = True, kinds: str = "a checkpoint") -> None:
     parser.add_argument("--weights", type=Path, required=required, metavar="FILE", help=kinds)
-    parser.add_argument("--exp", metavar="FILE", help="only if the run used an experiment class of your own: its file")
+    add_own_experiments(parser)
 
 
-def own_experiment(arguments: argparse.Namespace) -> Experiment | None:
-    return load_experiment(arguments.exp) if arguments.exp else None
+def add_own_experiments(parser: argparse.ArgumentParser) -> None:
+    text = "only for a model that your own experiment builds: its file; may be repeated"
+    parser.add_argument("--exp", action="append", metavar="FILE", help=text)
+
+
+def keywords(words: Sequence[str], function: Any) -> dict[str, str]:
+    """key=value words as keyword arguments. A word must not slip in as one of the function's own."""
+    settings = split_words(words)
+    options = [key for key in settings if key in inspect.signature(function).parameters]
+    if options:
+        raise UserError(f"There is no setting '{options[0]}'. Options take dashes, and --help lists them.")
+    return settings
 
 
 def list_settings_in_help(parser: argparse.ArgumentParser) -> None:
@@ -32,20 +47,12 @@ def list_settings_in_help(parser: argparse.ArgumentParser) -> None:
         peek.add_argument("--exp")
         named = peek.parse_known_args()[0].exp
         try:
-            sections = [(name, load_experiment(name)) for name in ([named] if named else DETECTOR_PACKAGES)]
+            sections = [(name, load_experiment(name)) for name in ([named] if named else FAMILIES)]
         except UserError as error:
             return f"{plain()}\n{error}\n"
         return plain() + "".join(f"\nsettings of {name}:\n{describe(found)}\n" for name, found in sections)
 
     parser.format_help = format_help  # type: ignore[method-assign]
-
-
-def require_path(path: str | Path, what: str) -> Path:
-    """Checked before anything heavy is imported, so that a slip is answered at once."""
-    found = Path(path).expanduser().absolute()
-    if not str(path) or not found.exists():
-        raise UserError(f"There is no {what} at '{path}'.")
-    return found
 
 
 def split_settings(words: list[str], what: str = "image, folder, glob or video") -> tuple[list[str], list[str]]:

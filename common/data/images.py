@@ -1,6 +1,5 @@
 """The one image decoder, for training and prediction alike, and the geometry of fitting an image to the network."""
 
-import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ from PIL import ExifTags, Image
 
 from common.errors import UserError
 from common.files import write_atomically
+from common.machine import core_count
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 MAX_PIXELS = 2 * (Image.MAX_IMAGE_PIXELS or 0)  # where Pillow refuses a header: 179 megapixels
@@ -104,10 +104,6 @@ def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     # Beyond a half, bilinear sampling skips pixels, and with them hairline defects.
     skips_pixels = image.shape[0] > 2 * size[0] or image.shape[1] > 2 * size[1]
     return cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA if skips_pixels else cv2.INTER_LINEAR)
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], ahead: int = 32) -> Iterator[Result]:

@@ -1,89 +1,79 @@
-"""Training batches. Each is a pure function of (seed, epoch, step, rank), whichever process makes it and when."""
+"""Training batches. Each is a pure function of (seed, epoch, step), whichever processes make its shares and when."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from random import Random
-from typing import NamedTuple
 
-import cv2
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
-from common.data.augment import Augmenter, Row
+from common.data.augment import Augmenter
+from common.data.effects import Row
 from common.data.records import match_classes
 from common.data.source import ImageSource
-from common.detector import Targets
+from common.detector import Batch, Targets
 from common.errors import UserError, suggest
-from common.experiment import Experiment
-
-
-class Batch(NamedTuple):
-    images: Tensor  # (B, H, W, 3) uint8: a quarter of the bytes to move, and already channels-last
-    targets: Targets
+from common.settings import Optimisation
 
 
 class Batches(Dataset[Batch]):
-    """Indexed by the step of the whole run, so that workers prefetch across the end of an epoch."""
+    """One rank's shares, indexed by the step of the whole run, so that workers prefetch across the end of an epoch."""
 
     def __init__(
-        self, source: ImageSource, classes: list[str], experiment: Experiment, rank: int = 0, world_size: int = 1
+        self, augmenter: Augmenter, repeats: np.ndarray, settings: Optimisation, rank: int = 0, world_size: int = 1
     ) -> None:
-        self.source, self.experiment, self.rank, self.world_size = source, experiment, rank, world_size
-        self.augmenter = Augmenter(source, experiment)
-        self.repeats = repeat_factors(source, classes, experiment.repeat)
-        self.per_epoch = math.ceil(round(self.repeats.sum()) / (experiment.batch_size * world_size))
+        self.augmenter = augmenter
+        self.source = augmenter.source
+        self.repeats = repeats
+        self.settings = settings
+        self.rank = rank
+        self.share = share_of(settings.batch_size, world_size)
+        self.per_epoch = math.ceil(round(repeats.sum()) / settings.batch_size)
         self._order = (-1, np.empty(0, int))
 
     def __len__(self) -> int:
-        return self.per_epoch * self.experiment.epochs
+        return self.per_epoch * self.settings.epochs
 
     def order(self, epoch: int) -> np.ndarray:
-        """The epoch's items, shuffled, and wrapped round to fill the last batch of every rank."""
+        """The epoch's items, shuffled, and wrapped round to fill the last batch."""
         if self._order[0] != epoch:
-            random = np.random.default_rng([self.experiment.seed, epoch])
+            random = np.random.default_rng([self.settings.seed, epoch])
             # Evenly spaced draws give every item its factor, rounded up or down.
             ends = np.cumsum(self.repeats)
             count = round(ends[-1])
             items = np.searchsorted(ends, (np.arange(count) + random.random()) * ends[-1] / count, side="right")
-            length = self.per_epoch * self.experiment.batch_size * self.world_size
-            self._order = epoch, np.resize(random.permutation(items), length)
+            self._order = epoch, np.resize(random.permutation(items), self.per_epoch * self.settings.batch_size)
         return self._order[1]
 
     def __getitem__(self, step: int) -> Batch:
-        settings = self.experiment
-        epoch, step = divmod(step, self.per_epoch)
+        epoch, step_of_epoch = divmod(step, self.per_epoch)
         order = self.order(epoch)
-        partners = order if epoch < settings.epochs - settings.mosaic_off_epochs else None
-        first = (step * self.world_size + self.rank) * settings.batch_size
-        images = torch.empty(settings.batch_size, *settings.size, 3, dtype=torch.uint8)
+        partners = order if epoch < self.settings.epochs - self.augmenter.settings.mosaic_off_epochs else None
+        first = step_of_epoch * self.settings.batch_size + self.rank * self.share
+        pixels = torch.empty(self.share, *self.source.size, 3, dtype=torch.uint8)
         rows = [
-            self.augmenter.draw(image, order[place], partners, Random(f"{settings.seed} {epoch} {place}"))
-            for place, image in enumerate(images.numpy(), first)
+            self.augmenter.draw(image, order[place], partners, Random(f"{self.settings.seed} {epoch} {place}"))
+            for place, image in enumerate(pixels.numpy(), first)
         ]
-        return Batch(images, pad_targets(rows))
+        return Batch(pixels, *pad_targets(rows), progress=step / len(self))
 
-    def stream(self, first_step: int, workers: int, pinned: bool) -> Iterator[Batch]:
-        if workers:
-            self.source.share_with_workers()
-        loader = DataLoader(
-            self,
-            batch_size=None,
-            sampler=range(first_step, len(self)),
-            num_workers=workers,
-            pin_memory=pinned,
-            generator=torch.Generator(),  # or starting it would draw from the model's random stream
+
+def share_of(batch_size: int, world_size: int) -> int:
+    if batch_size % world_size:
+        larger = math.ceil(batch_size / world_size) * world_size
+        raise UserError(
+            f"batch_size={batch_size} cannot be shared equally among {world_size} ranks. "
+            f"Use a number of ranks that divides it, or change the recipe with batch_size={larger}."
         )
-        cv2.setNumThreads(0)  # OpenCV's own threads would compete with the workers, and do not survive a fork
-        return iter(loader)
+    return batch_size // world_size
 
 
 def pad_targets(rows: Sequence[Sequence[Row]]) -> Targets:
     table = np.zeros((len(rows), max(1, *map(len, rows)), 5), np.float32)
-    for image, own in zip(table, rows):
-        image[: len(own)] = np.reshape(own, (-1, 5))
-    valid = np.arange(table.shape[1]) < np.array([len(own) for own in rows])[:, None]
+    for padded, boxes in zip(table, rows):
+        padded[: len(boxes)] = np.reshape(boxes, (-1, 5))
+    valid = np.arange(table.shape[1]) < np.array([len(boxes) for boxes in rows])[:, None]
     return Targets(torch.tensor(table[..., :4]), torch.tensor(table[..., 4]).long(), torch.tensor(valid))
 
 

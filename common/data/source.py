@@ -1,17 +1,17 @@
 """The training images as flat arrays, with a cache of decoded pixels that the loader's workers share."""
 
-import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from common import machine
 from common.data.images import fitted_size, read_image, resize
 from common.data.records import Record
 from common.data.tiles import boxes_in, tile_windows
-from common.experiment import Experiment
+from common.detector import BoxCensus
+from common.settings import Preprocessing
 
 
 class ImageSource:
@@ -20,22 +20,23 @@ class ImageSource:
     Arrays instead of Python objects keep forked workers from slowly copying the labels by touching reference counts.
     """
 
-    def __init__(self, records: Sequence[Record], experiment: Experiment, cache_bytes: int = 0) -> None:
+    def __init__(self, records: Sequence[Record], settings: Preprocessing, cache_bytes: int = 0) -> None:
         paths, windows, rows = [], [], []
         for record in records:
-            for window in tile_windows(record.size, experiment.tile, experiment.tile_overlap):
+            for window in tile_windows(record.size, settings.tile, settings.tile_overlap):
                 boxes, kept = boxes_in(window, record.boxes)
                 shares = boxes / ([window[2] - window[0], window[3] - window[1]] * 2)
                 rows.append(np.column_stack([shares, record.labels])[kept & ~record.crowd])
                 paths.append(str(record.path))
                 windows.append(window)
-        self.bit_depth = experiment.bit_depth
+        self.size = settings.size
+        self.bit_depth = settings.bit_depth
         self.paths, self.windows = np.array(paths), np.array(windows)
         self.rows = np.concatenate(rows)  # (boxes, 5): xyxy as shares of the item, and the class
         self.row_starts = np.cumsum([0, *map(len, rows)])
 
         sizes = (self.windows[:, 2:] - self.windows[:, :2])[:, ::-1]
-        self.fitted = np.array([fitted_size(size, experiment.size, experiment.stretch) for size in sizes])
+        self.fitted = np.array([fitted_size(size, settings.size, settings.stretch) for size in sizes])
         self.stored = np.minimum(sizes, self.fitted)  # small images are enlarged only once, in the augmentation
         self.byte_starts = np.cumsum([0, *(3 * self.stored.prod(1))])
         cached = int(np.searchsorted(self.byte_starts, cache_bytes, side="right")) - 1
@@ -43,8 +44,17 @@ class ImageSource:
         self.filled = torch.zeros(cached, dtype=torch.bool)
 
     def share_with_workers(self) -> None:
-        self.cache.share_memory_()
-        self.filled.share_memory_()
+        try:
+            self.cache.share_memory_()
+            self.filled.share_memory_()
+        except RuntimeError:  # something else took the shared memory since the budget was made
+            self.cache = torch.empty(0, dtype=torch.uint8)
+            self.filled = torch.zeros(0, dtype=torch.bool)
+
+    def census(self) -> BoxCensus:
+        item_sides = np.repeat(self.fitted[:, ::-1], np.diff(self.row_starts), 0)
+        sides = (self.rows[:, 2:4] - self.rows[:, :2]) * item_sides
+        return BoxCensus(torch.from_numpy(sides).float(), torch.from_numpy(self.rows[:, 4]).long(), len(self))
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -70,11 +80,9 @@ class ImageSource:
         )
 
 
-def cache_budget(experiment: Experiment, workers: int, local_ranks: int) -> int:
-    """`cache_gb` in bytes, held to a third of the memory, and to half of /dev/shm, which Docker keeps small."""
-    limits = [experiment.cache_gb * 2**30]
-    if hasattr(os, "sysconf"):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3 / local_ranks)
-    if workers and Path("/dev/shm").is_dir():
-        limits.append(shutil.disk_usage("/dev/shm").free / 2 / local_ranks)
-    return int(min(limits))
+def cache_budget(cache_gb: float, workers: int) -> int:
+    """In bytes. All ranks and jobs together keep to a third of the memory and, with workers, half of the shared."""
+    room = machine.memory_bytes() / 3
+    if workers:
+        room = min(room, machine.free_shared_bytes() / 2)
+    return int(min(cache_gb * 2**30, room / machine.sharers()))

@@ -12,7 +12,7 @@ from common.data.readers import read_dataset
 from common.data.readers.files import images_among, list_files
 from common.data.records import SPLITS, Dataset, Record
 from common.errors import UserError
-from common.experiment import Experiment
+from common.settings import DataSettings
 
 
 @dataclass
@@ -41,9 +41,9 @@ class Twins:
         return np.array([twin is not None for twin in self.earlier_twins(dataset, split)])
 
 
-def open_dataset(path: Path, experiment: Experiment, cut: dict[str, list[str]] | None = None) -> tuple[Dataset, Twins]:
+def open_dataset(path: Path, settings: DataSettings, cut: dict[str, list[str]] | None = None) -> tuple[Dataset, Twins]:
     dataset, twins = read_checked(path)
-    cut_splits(dataset, twins, experiment, cut or {})
+    cut_splits(dataset, twins, settings, cut or {})
     return dataset, twins
 
 
@@ -66,19 +66,17 @@ def held_out_before(dataset: Dataset, twins: Twins, cut: dict[str, list[str]]) -
     return found
 
 
-def cut_splits(dataset: Dataset, twins: Twins, experiment: Experiment, cut: dict[str, list[str]]) -> None:
+def cut_splits(dataset: Dataset, twins: Twins, settings: DataSettings, cut: dict[str, list[str]]) -> None:
     """An earlier run's `cut` is reused, so that adding or removing images cannot put its training images in val."""
     earlier = held_out_before(dataset, twins, cut)
     # A set that comes with a validation split keeps all its training images; so does a run that validates elsewhere.
-    complete = "val" in dataset.splits or "train" not in dataset.splits or experiment.validate_on == "train"
+    complete = "val" in dataset.splits or "train" not in dataset.splits or settings.validate_on == "train"
     shares = {name: share for name, share in dataset.held_out.items() if not complete and name not in dataset.splits}
-    if experiment.validate_on != "val":
+    if settings.validate_on != "val":
         shares.pop("val", None)
     total = len(dataset.splits.get("train", []))
     for name in dict.fromkeys([*earlier, *shares]):
-        chosen = earlier.get(name) or _choose(
-            dataset.splits["train"], twins, shares[name] * total, experiment.split_seed
-        )
+        chosen = earlier.get(name) or _choose(dataset.splits["train"], twins, shares[name] * total, settings.split_seed)
         if not chosen:
             raise UserError(
                 f"Cannot cut a {name} split from {dataset.root}: it has too few distinct images with boxes. "

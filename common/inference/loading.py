@@ -1,51 +1,70 @@
-"""Opening a file of weights as a predictor, whether it is a checkpoint or an export."""
+"""Opening a file of weights for inference, whether it is a checkpoint or an export, with the user's settings."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from common.engine.checkpoint import Checkpoint, load_checkpoint
-from common.engine.runtime import Runtime
 from common.errors import UserError
-from common.experiment import RUNTIME_SETTINGS, Experiment
-from common.inference.predictor import Predictor, batch_size_for
-from common.settings import override
-
-# The rest describe the model or its training, and would be silently ignored.
-INFERENCE_SETTINGS: tuple[str, ...] = (*RUNTIME_SETTINGS, "image_size", "stretch", "tile", "tile_overlap", "batch_size")
-INFERENCE_SETTINGS += ("bit_depth", "data")
-
-
-def for_inference(trained: Experiment, settings: Sequence[str] = (), calibrates: bool = False) -> Experiment:
-    """`settings` are the user's key=value words. Those of the machine that trained the model are left behind."""
-    stored = dataclasses.replace(
-        trained, **{key: getattr(Experiment, key) for key in (*RUNTIME_SETTINGS, "batch_size")}
-    )
-    experiment = override(stored, settings)
-    if experiment.required_recall != stored.required_recall and not calibrates:
-        raise UserError(
-            "required_recall needs labels: give it to evaluate, with --calibrate NEW.pt, and use that file."
-        )
-    for key, value in vars(experiment).items():
-        if key not in (*INFERENCE_SETTINGS, "required_recall") and value != getattr(stored, key):
-            raise UserError(f"{key} was fixed in training. These can change: {', '.join(INFERENCE_SETTINGS)}.")
-    return experiment
+from common.inference.network import Network, batch_that_fits, deploy
+from common.inference.onnx import open_onnx
+from common.overrides import extract, override, values_of
+from common.runtime import Runtime
+from common.settings import Postprocessing, Preprocessing, RuntimeSettings, names_of, require
+from common.store.blueprint import Supplied
+from common.store.checkpoint import Checkpoint, load_checkpoint
+from common.values import as_word
 
 
-def load_predictor(
-    path: Path, own: Experiment | None, settings: Sequence[str], calibrates: bool = False
-) -> tuple[Predictor, Checkpoint]:
-    if path.suffix.lower() != ".onnx":
-        checkpoint = load_checkpoint(path, own)
-        experiment, model = for_inference(checkpoint.experiment, settings, calibrates), checkpoint.build_model()
-        runtime = Runtime.choose(experiment)
-        return Predictor.of(model, experiment, checkpoint.classes, runtime, checkpoint.thresholds, True), checkpoint
+@dataclasses.dataclass(kw_only=True, frozen=True)
+class InferenceSettings(RuntimeSettings, Postprocessing, Preprocessing):
+    """What can change after training. The machine that trained the model has no say in it."""
 
-    from common.inference.onnx import open_onnx
+    batch_size: int = 16  # at most
 
-    network, nms_iou, checkpoint = open_onnx(path)
-    experiment = for_inference(checkpoint.experiment, settings, calibrates)
-    if experiment.size != checkpoint.experiment.size:
-        raise UserError(f"{path} was exported at another size. Export it again with this image_size.")
-    batch_size = batch_size_for(experiment, on_gpu=False)
-    return Predictor(network, nms_iou, experiment, checkpoint.classes, checkpoint.thresholds, batch_size), checkpoint
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self, "batch_size", "above 0", lambda value: value > 0)
+
+
+def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> tuple[Checkpoint, InferenceSettings]:
+    """The checkpoint as the changes describe it. One that would do nothing is refused rather than ignored."""
+    description = checkpoint.description
+    changeable = names_of(InferenceSettings)
+    trained = checkpoint.recipe.settings if checkpoint.recipe else {}
+    trained = trained | (description.model.settings if description.model else {})
+    fixed = {key: value for key, value in changes.items() if key in trained and key not in (*changeable, "data")}
+    for key, value in fixed.items():
+        if as_word(value).lower() == as_word(trained[key]).lower():
+            continue
+        if key == "required_recall":
+            raise UserError(
+                "required_recall needs labels: give it to evaluate, with --calibrate NEW.pt, and use that file."
+            )
+        raise UserError(f"{key} was fixed in training. These can change: {', '.join(changeable)}.")
+
+    stored = InferenceSettings(**values_of(description.preprocessing), nms_iou=description.nms_iou)
+    settings = override(stored, {key: value for key, value in changes.items() if key not in (*fixed, "data")})
+    preprocessing = extract(Preprocessing, values_of(settings))
+    nms_iou = description.nms_iou if settings.nms_iou is None else settings.nms_iou
+    description = dataclasses.replace(description, preprocessing=preprocessing, nms_iou=nms_iou)
+    return dataclasses.replace(checkpoint, description=description), settings
+
+
+def open_network(path: Path, supplied: Supplied, changes: Mapping[str, Any]) -> tuple[Network, Checkpoint, int]:
+    """The network, what is known about it, and how many images it should take at a time."""
+    if path.suffix.lower() == ".onnx":
+        network, exported = open_onnx(path)
+        checkpoint, settings = with_settings(exported, changes)
+        if settings.size != exported.description.preprocessing.size:
+            raise UserError(f"{path} was exported at another size. Export it again with this image_size.")
+        return network, checkpoint, batch_that_fits(settings.batch_size, settings.size, on_gpu=False)
+
+    checkpoint, settings = with_settings(load_checkpoint(path), changes)
+    runtime = Runtime.choose(settings)
+    model = checkpoint.build_model(supplied)
+    assert checkpoint.description.model is not None
+    graphs = runtime.uses_graphs(settings.cuda_graphs, checkpoint.description.model.is_tested)
+    network = deploy(model, runtime, bool(settings.compile), graphs)
+    checkpoint = dataclasses.replace(checkpoint, description=checkpoint.description.for_model(model))
+    return network, checkpoint, batch_that_fits(settings.batch_size, settings.size, runtime.on_gpu)

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from common.detector import Detector
-from common.engine.graphs import Accelerated
-from common.engine.runtime import Runtime
+from common.graphs import Accelerated
 from common.layers import fold
+from common.runtime import Runtime
 
 MIN_SCORE = 0.001
 MAX_CANDIDATES = 4000  # that reach NMS: a limit by count, never by the clock
 MAX_DETECTIONS = 300
+CPU_BATCH_PIXELS = 16 * 224 * 224  # larger batches fall out of a CPU's cache
+GPU_BATCH_PIXELS = 16 * 640 * 640  # and gain nothing on a GPU, whose memory they may not fit
 
 Network = Callable[[Tensor], tuple[Tensor, Tensor]]  # uint8 (B, H, W, 3) -> boxes (B, N, 4), scores (B, N, K)
 
@@ -38,13 +40,18 @@ def place(decoded: Decoded, runtime: Runtime) -> Decoded:
 
 
 def deploy(model: Detector, runtime: Runtime, compiled: bool = False, graphs: bool = False) -> Network:
-    forward = Accelerated(place(Decoded(model), runtime), compiled, graphs and runtime.on_gpu)
+    forward = Accelerated(place(Decoded(model), runtime), compiled, graphs)
 
     def network(images: Tensor) -> tuple[Tensor, Tensor]:
         with torch.inference_mode(), runtime.autocast():
             return forward(runtime.to_input(images))
 
     return network
+
+
+def batch_that_fits(at_most: int, size: tuple[int, int], on_gpu: bool) -> int:
+    pixels = GPU_BATCH_PIXELS if on_gpu else CPU_BATCH_PIXELS
+    return min(at_most, max(1, pixels // (size[0] * size[1])))
 
 
 def select(boxes: Tensor, scores: Tensor, nms_iou: float | None, min_score: float = MIN_SCORE) -> list[Tensor]:
@@ -66,6 +73,6 @@ def _survivors(table: Tensor, nms_iou: float) -> Tensor:
 
     kept, order = torch.zeros(len(table), dtype=torch.bool), -torch.arange(len(table), dtype=table.dtype)
     for label in table[:, 5].unique():
-        own = (table[:, 5] == label).nonzero()[:, 0]
-        kept[own[nms(table[own, :4], order[own], nms_iou)]] = True
+        rows = (table[:, 5] == label).nonzero()[:, 0]
+        kept[rows[nms(table[rows, :4], order[rows], nms_iou)]] = True
     return kept

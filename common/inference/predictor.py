@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,14 @@ import torch
 from common.data.images import FILL, UnreadableImage, fitted_size, map_ahead, resize, to_eight_bits
 from common.data.records import Detections
 from common.data.tiles import Window, tile_windows
-from common.detector import Detector
-from common.engine.runtime import Runtime
 from common.errors import UserError
-from common.evaluation.operating import DEFAULT_THRESHOLD
-from common.experiment import Experiment
-from common.inference.network import MIN_SCORE, Network, deploy, select
+from common.inference.loading import open_network
+from common.inference.network import MIN_SCORE, Network, select
 from common.inference.seams import merge_tiles
 from common.inference.sources import Frame, Source, frames
-from common.settings import as_word
-
-CPU_BATCH_PIXELS = 16 * 224 * 224  # larger batches fall out of a CPU's cache
+from common.settings import Preprocessing
+from common.store.blueprint import Supplied
+from common.store.description import Description
 
 
 @dataclass
@@ -50,7 +47,7 @@ class Prediction:
 
     def draw(self) -> np.ndarray:
         """An RGB copy of the image with the detections on it."""
-        from common.plots.draw import draw_boxes
+        from common.data.draw import draw_boxes
 
         if self.image is None:
             raise UserError(self.error)
@@ -66,11 +63,11 @@ class View:
     placed: Window  # where it lies in `pixels`
 
     @classmethod
-    def of(cls, image: np.ndarray, window: Window, experiment: Experiment) -> "View":
+    def of(cls, image: np.ndarray, window: Window, settings: Preprocessing) -> "View":
         part = image[window[1] : window[3], window[0] : window[2]]
-        height, width = fitted_size(part.shape[:2], experiment.size, experiment.stretch)
-        top, left = (experiment.size[0] - height) // 2, (experiment.size[1] - width) // 2
-        pixels = np.full((*experiment.size, 3), FILL, np.uint8)
+        height, width = fitted_size(part.shape[:2], settings.size, settings.stretch)
+        top, left = (settings.size[0] - height) // 2, (settings.size[1] - width) // 2
+        pixels = np.full((*settings.size, 3), FILL, np.uint8)
         pixels[top : top + height, left : left + width] = resize(part, (height, width))
         return cls(pixels, window, (left, top, left + width, top + height))
 
@@ -82,7 +79,6 @@ class View:
         return rows[(rows[:, 2] > rows[:, 0]) & (rows[:, 3] > rows[:, 1])]
 
 
-@dataclass
 class Predictor:
     """
     predictor = Predictor.load("best.pt")
@@ -90,35 +86,23 @@ class Predictor:
         print(prediction.frame.name, prediction.names, prediction.boxes, prediction.scores)
     """
 
-    network: Network
-    nms_iou: float | None
-    experiment: Experiment
-    classes: list[str]
-    thresholds: list[float]
-    batch_size: int
+    def __init__(self, network: Network, description: Description, batch_size: int) -> None:
+        self.network = network
+        self.preprocessing = description.preprocessing
+        self.nms_iou = description.nms_iou
+        self.classes = description.classes
+        self.category_ids = description.category_ids
+        self.thresholds = list(description.thresholds)
+        self.batch_size = batch_size
 
     @classmethod
-    def of(
-        cls,
-        model: Detector,
-        experiment: Experiment,
-        classes: list[str],
-        runtime: Runtime,
-        thresholds: Sequence[float] = (),
-        lasting: bool = False,
-    ) -> "Predictor":
-        """Compiling and capturing are worth their start-up only for a `lasting` predictor."""
-        network = deploy(model, runtime, lasting and bool(experiment.compile), lasting and experiment.cuda_graphs)
-        thresholds = thresholds_of(thresholds, classes)
-        return cls(network, model.nms_iou, experiment, classes, thresholds, batch_size_for(experiment, runtime.on_gpu))
+    def load(cls, weights: str | Path, own: Supplied = None, **settings: Any) -> "Predictor":
+        """From a checkpoint or an exported .onnx file, with settings such as `tile=512` or `device="cpu"`.
 
-    @classmethod
-    def load(cls, weights: str | Path, own: Experiment | None = None, **settings: Any) -> "Predictor":
-        """From a checkpoint or an exported .onnx file. `settings` are an experiment's, such as `tile=512`."""
-        from common.inference.loading import load_predictor
-
-        words = [f"{key}={as_word(value)}" for key, value in settings.items()]
-        return load_predictor(Path(weights), own, words)[0]
+        `own` is the experiment or its file, needed only if it changed the model.
+        """
+        network, checkpoint, batch_size = open_network(Path(weights), own, settings)
+        return cls(network, checkpoint.description, batch_size)
 
     def __call__(self, source: Source, threshold: float | None = None) -> Iterator[Prediction]:
         """A prediction for each image or video frame, lazily and in order, at the stored thresholds by default."""
@@ -138,45 +122,38 @@ class Predictor:
 
     def _stream(self, inputs: Iterable[Frame], thresholds: list[float]) -> Iterator[Prediction]:
         # Faint pieces can take part in a merge, so tiles are thresholded only afterwards.
-        floor = MIN_SCORE if self.experiment.tile else max(MIN_SCORE, min(thresholds) - 1e-6)
-        prepared = map_ahead(self._prepare, inputs, ahead=2 if self.experiment.tile else 2 * self.batch_size)
+        floor = MIN_SCORE if self.preprocessing.tile else max(MIN_SCORE, min(thresholds) - 1e-6)
+        prepared = map_ahead(self._prepare, inputs, ahead=2 if self.preprocessing.tile else 2 * self.batch_size)
         waiting: deque[tuple[Prediction, list[View]]] = deque()
         results: deque[np.ndarray] = deque()
 
         def views() -> Iterator[View]:
-            for prediction, own in prepared:
-                waiting.append((prediction, own))
-                yield from own
+            for prediction, its_views in prepared:
+                waiting.append((prediction, its_views))
+                yield from its_views
 
         upcoming = views()
-        while (batch := list(itertools.islice(upcoming, self.batch_size))) or waiting:
+        while True:
+            batch = list(itertools.islice(upcoming, self.batch_size))
+            if not batch and not waiting:
+                return
             if batch:
                 candidates = self.network(torch.from_numpy(np.stack([view.pixels for view in batch])))
                 tables = select(*candidates, self.nms_iou, floor)
                 results.extend(view.to_image(table.numpy()) for view, table in zip(batch, tables))
             while waiting and len(waiting[0][1]) <= len(results):
-                prediction, own = waiting.popleft()
-                if own:
-                    rows = merge_tiles([results.popleft() for _ in own], [view.window for view in own])
+                prediction, its_views = waiting.popleft()
+                if its_views:
+                    rows = merge_tiles([results.popleft() for _ in its_views], [view.window for view in its_views])
                     prediction.detections = Detections.of(rows).above(thresholds)
                 yield prediction
 
     def _prepare(self, frame: Frame) -> tuple[Prediction, list[View]]:
         prediction = Prediction(frame, Detections.of(np.empty((0, 6), np.float32)), self.classes)
         try:
-            prediction.image = image = to_eight_bits(frame.read(), self.experiment.bit_depth)
+            prediction.image = image = to_eight_bits(frame.read(), self.preprocessing.bit_depth)
         except UnreadableImage as error:
             prediction.error = str(error)
             return prediction, []
-        windows = tile_windows(image.shape[:2], self.experiment.tile, self.experiment.tile_overlap)
-        return prediction, [View.of(image, window, self.experiment) for window in windows]
-
-
-def thresholds_of(stored: Sequence[float], classes: list[str]) -> list[float]:
-    """Another framework's checkpoint has none."""
-    return list(stored) or [DEFAULT_THRESHOLD] * len(classes)
-
-
-def batch_size_for(experiment: Experiment, on_gpu: bool) -> int:
-    fitting = max(1, CPU_BATCH_PIXELS // (experiment.size[0] * experiment.size[1]))
-    return experiment.batch_size if on_gpu else min(experiment.batch_size, fitting)
+        windows = tile_windows(image.shape[:2], self.preprocessing.tile, self.preprocessing.tile_overlap)
+        return prediction, [View.of(image, window, self.preprocessing) for window in windows]

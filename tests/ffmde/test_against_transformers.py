@@ -1,4 +1,4 @@
-"""Our RT-DETR-R18 beside Hugging Face's, with the same weights. It runs only where `transformers` is installed."""
+"""Our RT-DETR-R18 beside Hugging Face's, with the same weights."""
 
 import re
 
@@ -108,7 +108,7 @@ def test_inference(models, size):
 
 def test_training_outputs_matches_and_losses(models):
     batch = random_batch(0, [3, 5], side=128)
-    images, targets = batch.images.permute(0, 3, 1, 2) / 255, batch.targets
+    images, targets = batch.images, batch.targets
     shares = targets._replace(boxes=targets.boxes / 128)
     labels = [{"class_labels": k[valid], "boxes": to_centre_size(b[valid])} for b, k, valid in zip(*shares)]
     theirs = models[1].train()(images, labels=labels)
@@ -122,14 +122,16 @@ def test_training_outputs_matches_and_losses(models):
 
     from transformers.loss.loss_rt_detr import RTDetrHungarianMatcher
 
-    for index, matched in enumerate(match(ours.logits, ours.boxes, shares)):
+    wanted = match(ours.logits, ours.boxes, targets, ours.extent)
+    for index in range(len(ours.logits)):
         predictions = {"logits": ours.logits[index], "pred_boxes": ours.boxes[index]}
-        for own, (queries, owners) in zip(matched, RTDetrHungarianMatcher(models[1].config)(predictions, labels)):
-            assert own[owners].equal(queries)
+        for image, (queries, owners) in enumerate(RTDetrHungarianMatcher(models[1].config)(predictions, labels)):
+            assert wanted.valid[index, image].nonzero()[:, 0].equal(queries)
+            assert wanted.boxes[index, image, queries].equal(targets.boxes[image, owners])
 
     # The noise is random, so our criterion is given their denoising predictions.
     losses = DETRExperiment().build_criterion()(
-        ours._replace(noisy_logits=noisy_logits, noisy_boxes=noisy_boxes), targets
+        ours._replace(denoised=ours.denoised._replace(logits=noisy_logits, boxes=noisy_boxes)), batch
     )
     for name, key in (("class", "vfl"), ("l1", "bbox"), ("giou", "giou")):
         own = sum(value for term, value in theirs.loss_dict.items() if key in term and "dn" not in term)

@@ -7,9 +7,9 @@ from torch.testing import assert_close
 from torchvision.ops import box_convert, box_iou, generalized_box_iou
 
 from common.boxes import to_corners
-from ffmde.denoising import noisy_queries, positive_slots
-from ffmde.loss import DETRLoss
-from ffmde.model import Outputs
+from ffmde.denoising import noisy_queries
+from ffmde.experiment import DETRExperiment
+from ffmde.model import Denoised, Outputs
 from tests.helpers import random_batch, tiny
 
 
@@ -33,10 +33,12 @@ def literal_loss(logits, boxes, truth, labels, queries=None):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_loss_and_its_gradient_equal_the_definition(seed):
     torch.manual_seed(seed)
-    targets = random_batch(seed, [3, 0, 1]).targets
+    batch, extent = random_batch(seed, [3, 0, 1]), torch.full((4,), 64.0)
+    targets = batch.targets
     inputs = [torch.randn(2, 3, 5, 3), torch.rand(2, 3, 5, 4), torch.randn(1, 3, 14, 3), torch.rand(1, 3, 14, 4)]
     logits, boxes, noisy_logits, noisy_boxes = (x.requires_grad_() for x in inputs)
-    ours = sum(DETRLoss(denoising=7)(Outputs(*inputs, torch.full((4,), 64.0)), targets).values())
+    denoised = Denoised(noisy_logits, noisy_boxes, noisy_queries(targets, extent, 3, queries=5, budget=7))
+    ours = sum(DETRExperiment().build_criterion()(Outputs(logits, boxes, extent, denoised), batch).values())
     literal = 0
     for image, valid in enumerate(targets.valid):
         truth, labels = targets.boxes[image][valid] / 64, targets.labels[image][valid]
@@ -52,23 +54,24 @@ def test_the_loss_and_its_gradient_equal_the_definition(seed):
 def test_noise_stays_in_its_bands_and_groups_are_hidden_from_each_other():
     targets = random_batch(0, [3] * 50).targets
     targets = targets._replace(boxes=0.4 + targets.boxes / 320)  # far from the border, so that nothing is clipped
-    noisy = noisy_queries(targets, num_classes=3, queries=5, budget=10)
+    noisy = noisy_queries(targets, torch.ones(4), num_classes=3, queries=5, budget=10)
     assert noisy.labels.shape == (50, 20) and (noisy.labels[:, 18:] == 3).all()
-    slots, truth = positive_slots(targets.valid, 10)[0], targets.boxes.repeat(1, 3, 1)
+    slots, truth = torch.tensor([0, 1, 2, 6, 7, 8, 12, 13, 14]), targets.boxes.repeat(1, 3, 1)
+    assert noisy.positive[0].nonzero()[:, 0].equal(slots) and noisy.true_boxes[:, slots].equal(truth)
     half = (truth[..., 2:] - truth[..., :2]).repeat(1, 1, 2) / 2
     moved = (to_corners(noisy.boxes[:, slots]) - truth).abs() / half
     assert moved.max() < 1.001 and 0.45 < moved.mean() < 0.55
     growth = noisy.boxes[:, slots + 3, 2:] / half[..., :2]  # in half sides: 2, plus or minus two moves of 1 to 2
     assert ((growth < 0.01) | ((growth - 2).abs() <= 1.001) | (growth > 3.999)).all() and (growth > 4).any()
     assert 0.1 < (noisy.labels[:, slots] != targets.labels.repeat(1, 3)).float().mean() < 0.25
-    visible = noisy.bias == 0
+    visible = noisy.attention_bias == 0
     assert visible[:, 20:].all() and not visible[20:, :20].any()
     assert visible[:, :20][:20].equal(torch.block_diag(*(torch.ones(n, n) for n in (6, 6, 6, 2))).bool())
 
 
 def test_labels_do_not_leak_into_the_ordinary_queries():
     model, batch = tiny("ffmde", "cem=false", "bbdes_stages=0").build_model(3), random_batch(0, [2, 1])
-    images = batch.images.permute(0, 3, 1, 2) / 255
+    images = batch.images
     assert_close(model(images, *model.prompts(batch.targets, (64, 64))).logits, model(images).logits, atol=1e-4, rtol=0)
 
 
@@ -76,8 +79,8 @@ def test_labels_do_not_leak_into_the_ordinary_queries():
 def test_no_boxes_and_more_boxes_than_queries_both_train(counts):
     experiment, batch = tiny("ffmde"), random_batch(0, counts)
     model = experiment.build_model(3)
-    outputs = model(batch.images.permute(0, 3, 1, 2) / 255, *model.prompts(batch.targets, (64, 64)))
-    losses = experiment.build_criterion()(outputs, batch.targets)
+    outputs = model(batch.images, *model.prompts(batch.targets, (64, 64)))
+    losses = experiment.build_criterion()(outputs, batch)
     sum(losses.values()).backward()
     assert losses["class"] > 0 and (losses["denoising"] > 0) == any(counts)
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())

@@ -5,8 +5,8 @@ from torch.testing import assert_close
 
 from common.errors import UserError
 from common.layers import fold
-from common.settings import load_experiment
-from tests.helpers import ROOT, count, randomise_norms, tiny
+from common.store.experiment_files import load_experiment
+from tests.helpers import count, randomise_norms, tiny
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ from tests.helpers import ROOT, count, randomise_norms, tiny
     ],
 )
 def test_each_row_has_its_count_and_folds_to_the_same_function(name, fused):
-    model = randomise_norms(load_experiment(str(ROOT / "experiments" / f"{name}.py")).build_model(6))
+    model = randomise_norms(load_experiment(name).build_model(6))
     folded, images = fold(model), torch.rand(1, 3, 64, 160)
     assert count(folded) == fused
     with torch.no_grad():
@@ -41,7 +41,7 @@ def test_a_pretrained_backbone_computes_what_the_resnet_does(training, tmp_path)
     resnet = randomise_norms(torchvision.models.resnet18()).train(training)
     torch.save(resnet.state_dict(), tmp_path / "resnet.pth")
     experiment = tiny("ffmde", f"pretrained={tmp_path / 'resnet.pth'}", "bbdes_stages=2")
-    experiment.initialise(model := experiment.build_model(3).train(training), [])
+    experiment.load_pretrained(model := experiment.build_model(3).train(training))
     images = torch.rand(4, 3, 64, 96)
     scaled = torchvision.transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])(images)
     theirs = torch.nn.Sequential(*list(resnet.children())[:-2])(scaled)
@@ -53,4 +53,4 @@ def test_other_weights_are_refused(tmp_path):
     for name, cause in (("resnet.pth", "plain ResNet-18"), ("absent.pth", "no such file")):
         experiment = tiny("ffmde", f"pretrained={tmp_path / name}")
         with pytest.raises(UserError, match=cause):
-            experiment.initialise(experiment.build_model(3), [])
+            experiment.load_pretrained(experiment.build_model(3))

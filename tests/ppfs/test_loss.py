@@ -4,10 +4,11 @@ from torch.testing import assert_close
 from torchvision.ops import complete_box_iou, complete_box_iou_loss, generalized_box_iou
 
 from common.boxes import complete_iou, generalised_iou, iou
-from common.data.loader import Batch, pad_targets
+from common.data.loader import pad_targets
+from common.detector import Batch
 from ppfs.assigner import assign
 from ppfs.head import grid
-from tests.helpers import learner_for, random_batch, tiny
+from tests.helpers import learner_for, random_batch, tiny, update
 
 
 def literal_assignment(boxes, scores, centres, truth, labels):
@@ -62,7 +63,7 @@ def test_a_hairline_between_cell_centres_is_learnt_from_one_image():
     images[:, 5:60, 7:9] = 255
     learner = learner_for(tiny("ppfs", "images_per_step=0", "fsf=false", "fim=false", "optimizer=adamw", "lr=0.003"))
     for step in range(120):
-        learner.step(Batch(images, pad_targets([[(*hairline, 0)]] * 2)), step)
+        update(learner, Batch(images, *pad_targets([[(*hairline, 0)]] * 2)), step)
     with learner.runtime.autocast():
         boxes, scores = learner.model.decode(learner.model(learner.runtime.to_input(images)))
     # A box always holds its cell's centre, so from the cells at x = 4 and x = 12 the most that can be had is 0.4.
@@ -71,5 +72,5 @@ def test_a_hairline_between_cell_centres_is_learnt_from_one_image():
 
 def test_backgrounds_train_the_classifier_alone():
     experiment = tiny("ppfs")
-    losses = experiment.build_criterion()(experiment.build_model(3)(torch.rand(2, 3, 64, 64)), pad_targets([[], []]))
+    losses = experiment.build_criterion()(experiment.build_model(3)(torch.rand(2, 3, 64, 64)), random_batch(0, [0, 0]))
     assert losses["box"] == losses["dfl"] == 0 and losses["class"] > 0

@@ -4,12 +4,12 @@ from torch.testing import assert_close
 
 from common.boxes import to_centre_size, to_corners
 from common.data.loader import pad_targets
-from common.engine.checkpoint import load_checkpoint
+from common.detector import Batch
 from common.layers import fold
-from common.settings import load_experiment
-from ppfs.loss import detection_losses
+from common.store.checkpoint import load_checkpoint
+from common.store.experiment_files import load_experiment
 from ppfs.model import Pair
-from tests.helpers import ROOT, count, randomise_norms, tiny
+from tests.helpers import count, randomise_norms, tiny
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ from tests.helpers import ROOT, count, randomise_norms, tiny
     ],
 )
 def test_parameter_counts(name, training, folded_outside_pairs):
-    model = load_experiment(str(ROOT / "experiments" / f"{name}.py")).build_model(3)
+    model = load_experiment(name).build_model(3)
     unfolded = sum(count(pair) - count(fold(pair)) for pair in model.modules() if isinstance(pair, Pair))
     bin_table = 16  # a frozen parameter in the papers' framework, and none in ours
     assert (count(model) + bin_table, count(fold(model)) + unfolded + bin_table) == (training, folded_outside_pairs)
@@ -50,6 +50,5 @@ def test_outputs_and_losses_match_ultralytics(case, real_data):
     table = reference["targets"]
     rows = torch.cat([to_corners(table[:, 2:]) * 224, table[:, 1:2]], 1)
     targets = pad_targets([rows[table[:, 0] == image].tolist() for image in range(len(boxes))])
-    assert_close(
-        torch.stack(list(detection_losses(outputs.cells, targets).values())), reference["loss"], atol=0, rtol=2e-3
-    )
+    losses = load_experiment("ppfs").build_criterion()(outputs, Batch(reference["images"], *targets))
+    assert_close(torch.stack([losses[name] for name in ("box", "class", "dfl")]), reference["loss"], atol=0, rtol=2e-3)

@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 from ppfs.blocks import AreaAttention
 from ppfs.fim import FIM
-from ppfs.fsf import FSF, filter_spectrum
+from ppfs.fourier import irfft2, rfft2
+from ppfs.fsf import FSF
 
 SIZES = [(8, 8), (7, 7), (6, 11), (9, 4), (40, 40), (2, 2)]
 
@@ -69,6 +70,13 @@ def test_fim_is_algorithm_2(size, dense):
     assert_same_values_and_gradients(FIM(8, dense_predictor=dense), algorithm_2, size)
 
 
+@pytest.mark.parametrize("size", SIZES)
+def test_the_transforms_are_pytorchs(size):
+    x = torch.randn(2, 3, *size).double()
+    assert_close(torch.complex(*rfft2(x).unbind(1)), torch.fft.rfft2(x, norm="ortho"))
+    assert_close(irfft2(rfft2(x), size[1]), x)
+
+
 def test_fsf_starts_as_the_identity():
     x = torch.randn(2, 8, 5, 6)
     assert_close(FSF(8)(x), x)
@@ -81,13 +89,13 @@ def test_the_filter_is_right_in_half_precision(size, dtype, device):
     x, mask = torch.randn(1, 4, *size) + 3, torch.rand(size[0], size[1] // 2 + 1) + 0.5
     exact = torch.fft.irfft2(torch.fft.rfft2(x) * mask, size)
     with torch.autocast(device, dtype):
-        rounded = filter_spectrum(x.to(device, dtype), mask.to(device))
+        rounded = irfft2(mask.to(device, dtype) * rfft2(x.to(device, dtype)), size[1])
     assert (rounded.cpu() - exact).norm() < 0.015 * exact.norm()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_attention_survives_products_that_overflow_fp16_unscaled(device):
-    attention = AreaAttention(32, areas=1).eval().to(device)
+    attention = AreaAttention(32, areas=1, heads=1).eval().to(device)
     torch.nn.init.constant_(attention.qkv.norm.bias, 80.0)  # 32 · 80² is three times fp16's largest number
     with torch.autocast(device, torch.float16):
         assert attention(torch.randn(1, 32, 4, 4, device=device)).isfinite().all()

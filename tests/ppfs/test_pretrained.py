@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from common.engine.checkpoint import load_checkpoint, transfer
-from common.engine.foreign import read_foreign
 from common.errors import UserError
-from ppfs.pretrained import adopt
+from common.store.checkpoint import load_checkpoint
+from common.store.foreign import adopt, read_foreign
+from common.store.transfer import Transfer
 from tests.helpers import tiny
 
 
@@ -16,11 +16,11 @@ def foreign(real_data):
 
 
 def test_a_bias_in_the_position_convolution_is_absorbed(foreign):
-    clean = adopt(foreign).weights
+    clean = adopt(foreign)[1]
     for name in [name for name in foreign.tensors if name.endswith("pe.bn.running_mean")]:
         bias = foreign.tensors[name.replace("bn.running_mean", "conv.bias")] = torch.randn_like(foreign.tensors[name])
         foreign.tensors[name] = foreign.tensors[name] + bias
-    assert_close(adopt(foreign).weights, clean)
+    assert_close(adopt(foreign)[1], clean)
 
 
 @pytest.mark.parametrize(
@@ -34,8 +34,10 @@ def test_other_networks_are_refused(foreign, extra, cause):
 
 def test_fine_tuning_keeps_known_classes_by_name_and_says_what_is_new(real_data):
     source, model = load_checkpoint(real_data("peer-yolo12n-neu.pt")), tiny("ppfs").build_model(2)
-    report = transfer(source, model, ["dent", "Pitted Surface"])
+    transfer = Transfer(source, model, ["dent", "Pitted Surface"])
+    transfer.apply()
+    report = str(transfer)
     assert "neck.pair_p3" in report and "New classes: dent." in report and "backbone" not in report
     assert model.head.class_branches[0][2].weight[1].equal(source.weights["head.class_branches.0.2.weight"][3])
     with pytest.raises(UserError, match="less than half"):
-        transfer(source, tiny("ppfs", "scale=s").build_model(2), ["a", "b"])
+        Transfer(source, tiny("ppfs", "scale=s").build_model(2), ["a", "b"])

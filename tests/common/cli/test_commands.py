@@ -1,7 +1,6 @@
 """From a checkpoint onwards, through the commands that users type."""
 
 import csv
-import dataclasses
 import json
 import re
 import shutil
@@ -12,10 +11,12 @@ import pytest
 import torch
 
 from common.data.readers import read_dataset
-from common.engine.checkpoint import load_checkpoint
+from common.fonts import legible
 from common.inference.predictor import Predictor
-from common.plots.fonts import legible
-from common.plots.gradcam import grad_cam
+from common.reports.gradcam import grad_cam
+from common.store.checkpoint import load_checkpoint
+from common.store.experiment_files import load_experiment
+from common.studies.costs import model_size
 from ffmde.cem import Embedding
 from tests.helpers import ROOT, command, make, refusal
 
@@ -34,7 +35,7 @@ def evaluate(tmp_path, *words):
     [
         ("train --exp ppfs epoch=3", "Did you mean epochs"),
         ("train --exp ppfs epochs=many", "whole number"),
-        ("train --exp ppfs scale=x", "one of n, s"),
+        ("train --exp ppfs scale=x", "one of n, s, m, l"),
         ("train --exp ppfs image_size=200", "multiple of 32"),
         ("train --exp ppfs lr=nan", "finite"),
         ("train --exp ppfs --data absent", "no data set"),
@@ -44,6 +45,8 @@ def evaluate(tmp_path, *words):
         ("train --exp ppsf", "Did you mean ppfs"),
         ("evaluate --data .", "--weights or --detections"),
         ("predict --weights absent.pt a.jpg", "no checkpoint"),
+        ("train --exp ppfs out=here", "no setting 'out'"),
+        ("train --exp ppfs nms_iou=2", "from 0 to 1"),
         ("reproduce ppfs8", "Did you mean ppfs-8"),
     ],
 )
@@ -140,7 +143,7 @@ def test_namesakes_videos_and_an_unreadable_file(trained, easy_data, tmp_path, c
 
 def test_users_names_stay_text_in_pages_and_spreadsheets(trained, easy_data, tmp_path):
     names = ["=1+1", "<script>$\\x$", "锈蚀"]
-    dataclasses.replace(load_checkpoint(trained / "best.pt"), classes=names).save(tmp_path / "odd.pt")
+    torch.save(torch.load(trained / "best.pt") | {"classes": names}, tmp_path / "odd.pt")
     data = make(shutil.copytree(easy_data, tmp_path / "data"), {"data.yaml": json.dumps({"names": names})})
     evaluate(tmp_path, "--weights", tmp_path / "odd.pt", "--data", data, "--report", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
@@ -163,7 +166,7 @@ def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp
     assert not {"DFT", "STFT"} & {node.op_type for node in onnx.load(exported).graph.node}
     assert str(ROOT).encode() not in exported.read_bytes()
     original = evaluate(tmp_path, "--weights", weights, "precision=fp32", "device=cpu")
-    scores = evaluate(tmp_path, "--weights", exported, "--data", load_checkpoint(weights).experiment.data)
+    scores = evaluate(tmp_path, "--weights", exported, "--data", load_checkpoint(weights).data.data)
     assert scores["map50"] == pytest.approx(original["map50"], abs=1e-3)
     assert Predictor.load(exported).thresholds == Predictor.load(weights).thresholds
     assert "Export it again" in refusal(capsys, "evaluate", "--weights", exported, "image_size=256")
@@ -212,9 +215,32 @@ def test_benchmark_gives_the_promised_keys(tmp_path):
     ]
     assert command("benchmark", *words) == 0
     figures = read(tmp_path / "b.json")
-    assert figures["parameters"] == 9_810_068 and figures["flops"] == 2 * figures["multiply_adds"]
+    assert figures["parameters"] == 9_810_068
     assert min(figures[key] for key in ("latency_ms", "train_images_per_s", "loader_images_per_s")) > 0
     assert 0 < figures["modules"]["FSF"]["share"] < figures["modules"]["neck"]["share"] < 1
+
+
+def test_the_multiply_adds_are_those_of_the_layers():
+    model, counted = load_experiment("yolov8s").build_model(3).eval(), []  # convolutions only, so they can be added up
+    figures = model_size(model, (64, 96))
+    for conv in (module for module in model.modules() if isinstance(module, torch.nn.Conv2d)):
+        conv.register_forward_hook(lambda conv, _, out: counted.append(out.numel() * conv.weight[0].numel()))
+    model(torch.zeros(1, 3, 64, 96))
+    assert (figures["multiply_adds"], figures["flops"]) == (sum(counted), 2 * sum(counted))
+    # With attention's products: 10.6 G in convolutions, as the paper has it, and 1.0 G more.
+    assert model_size(load_experiment("yolo12s").build_model(3), (640, 640))["multiply_adds"] == pytest.approx(
+        11.6e9, abs=1e8
+    )
+
+
+def test_nms_iou_can_be_changed_for_either_detector(trained, detr_run, easy_data):
+    def found(run, **settings):
+        return sum(
+            len(one.boxes) for one in Predictor.load(run / "best.pt", **settings)(easy_data / "images/test", 0.002)
+        )
+
+    assert found(trained, nms_iou=0.1) < found(trained) == found(trained, nms_iou=0.7) < found(trained, nms_iou=1)
+    assert found(detr_run, nms_iou=0.1) < found(detr_run)
 
 
 def test_ultralytics_weights_score_as_they_did_there(real_data, tmp_path):

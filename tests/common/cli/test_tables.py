@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from common.tables import load_tables
+from common.studies.tables import load_tables
 from common.text import csv_table, latex_table, markdown_table
 from tests.helpers import TINY, command, refusal
 
@@ -44,6 +44,7 @@ def test_a_table_is_run_resumed_skipped_and_compared(tiny_data, tmp_path, capsys
     assert {"table.csv", "table.tex", "bars.png", "radar.png", "latency.png"} < {
         path.name for path in (tmp_path / "ppfs-8_yolo12s,ppfs_full").iterdir()
     }
+    assert (tmp_path / "ppfs-8_yolo12s,ppfs_full-2/table.md").exists()  # the second time
     assert "epochs=2" in refusal(capsys, "reproduce", *words, "epochs=3")
 
 
@@ -60,6 +61,7 @@ def test_results_files_enter_a_comparison(trained, easy_data, tmp_path, capsys):
     assert re.search(r"same \| all \| \+0.0 .*cannot be told from noise", text) and re.search(
         r"blind \| all .*worse", text
     )
+    assert "never overwritten" in refusal(capsys, "compare", trained, "--out", tmp_path / "out")
 
 
 def test_names_stay_text_in_every_kind_of_table():

@@ -9,9 +9,9 @@ import pytest
 from common.data.duplicates import find_duplicates
 from common.data.readers import read_dataset
 from common.data.splits import Twins, held_out_before, open_dataset, read_checked
-from common.engine.checkpoint import load_checkpoint
 from common.experiment import Experiment
 from common.inference.predictor import Predictor
+from common.store.checkpoint import load_checkpoint
 from tests.helpers import TINY, command, make, refusal, texture
 
 ROW = "0 .5 .5 .5 .5"

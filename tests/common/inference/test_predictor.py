@@ -8,9 +8,10 @@ from PIL import Image
 from torchvision.ops import batched_nms
 
 from common.errors import UserError
-from common.experiment import Experiment
 from common.inference.network import select
 from common.inference.predictor import Predictor
+from common.settings import Preprocessing
+from common.store.description import Description
 
 
 def white_things(images):
@@ -24,7 +25,9 @@ def white_things(images):
 
 
 def predictor(**settings):
-    return Predictor(white_things, 0.7, Experiment(**settings), ["white"], [0.5], batch_size=3)
+    return Predictor(
+        white_things, Description(None, Preprocessing(**settings), 0.7, ["white"], [0], [0.5]), batch_size=3
+    )
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -1,1 +1,0 @@
-"""Training: the loop, its optimisers, devices, ranks and checkpoints."""

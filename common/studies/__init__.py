@@ -1,0 +1,1 @@
+"""Many runs or many timings at once: `reproduce`, `compare` and `benchmark`."""

@@ -1,0 +1,86 @@
+"""A run's data: the images that train and those that validate, and the batches made of them."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import ranks
+from common.data.augment import Augmenter
+from common.data.loader import Batches, repeat_factors
+from common.data.records import Dataset, Record
+from common.data.source import ImageSource
+from common.data.splits import open_dataset, read_backgrounds
+from common.errors import UserError
+from common.experiment import Experiment
+from common.overrides import extract, values_of
+from common.settings import Augmentation, DataSettings, Optimisation
+from common.store.blueprint import Blueprint
+from common.store.experiment_files import file_behind
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    dataset: Dataset
+    training: list[Record]  # with the backgrounds
+    validation: list[Record]
+    leaked: np.ndarray  # for each validation image
+    bit_depth: int | None  # that its 16-bit files use
+
+    @classmethod
+    def read(cls, path: Path, settings: DataSettings, cut: dict[str, list[str]]) -> "TrainingData":
+        dataset, twins = open_dataset(path, settings, cut)
+        for split in dict.fromkeys(("train", settings.validate_on)):
+            if not any((~record.crowd).any() for record in dataset.split(split)):
+                raise UserError(f"The {split} split of {dataset.root} has no boxes. check_data shows what was found.")
+        training = list(dataset.split("train"))
+        if settings.backgrounds:
+            training += read_backgrounds(Path(settings.backgrounds), dataset)
+        leaked = twins.leaked(dataset, settings.validate_on)
+        return cls(dataset, training, dataset.split(settings.validate_on), leaked, twins.bit_depth)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(ascii(self.dataset.classes).encode())
+        for record in self.training + self.validation:
+            digest.update(ascii(record.path.name).encode() + record.boxes.tobytes() + record.labels.tobytes())
+        return digest.hexdigest()
+
+
+def build_batches(records: list[Record], classes: list[str], experiment: Experiment, cache_bytes: int = 0) -> Batches:
+    """This rank's. They hold only the groups of settings that they need, which any worker can be sent."""
+    source = ImageSource(records, experiment, cache_bytes)
+    overrides_augment = type(experiment).augment is not Experiment.augment
+    custom = _CustomAugment(experiment) if overrides_augment else None
+    augmenter = Augmenter(source, extract(Augmentation, values_of(experiment)), custom)
+    repeats = repeat_factors(source, classes, experiment.repeat)
+    return Batches(augmenter, repeats, extract(Optimisation, values_of(experiment)), ranks.rank(), ranks.world_size())
+
+
+def batch_size_behind(batches_an_epoch: int, batches: Batches) -> int:
+    """In format 1 each rank took `batch_size` images. How many ranks there were shows in the length of an epoch."""
+    batch_size, items = batches.settings.batch_size, round(batches.repeats.sum())
+    counts = (ranks.world_size(), *range(1, items + 1))
+    fitting = (count for count in counts if math.ceil(items / (count * batch_size)) == batches_an_epoch)
+    return next(fitting, 1) * batch_size
+
+
+@dataclass(frozen=True)
+class _CustomAugment:
+    experiment: Experiment
+
+    def __call__(self, *sample: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.experiment.augment(*sample)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker cannot import an experiment's file by name, so it runs the file again."""
+        file = file_behind(self.experiment)
+        if file is None:
+            return _CustomAugment, (self.experiment,)
+        return _from_file, (Blueprint.of_experiment(self.experiment), file)
+
+
+def _from_file(recipe: Blueprint, file: Path) -> _CustomAugment:
+    return _CustomAugment(recipe.experiment(file))

@@ -1,0 +1,189 @@
+"""`train`: everything round the loop, from reading the data and taking a folder to writing the report."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common import ranks
+from common.data.loader import share_of
+from common.data.source import cache_budget
+from common.data.synthetic import write_synthetic
+from common.detector import BoxCensus, Detector
+from common.errors import UserError
+from common.experiment import Experiment
+from common.files import hold, new_folder
+from common.inference.evaluation import score_predictor
+from common.inference.predictor import Predictor
+from common.reports.page import write_report
+from common.runtime import Runtime
+from common.store.checkpoint import Checkpoint, load_checkpoint
+from common.store.transfer import Transfer
+from common.training import messages
+from common.training.inputs import TrainingData, batch_size_behind, build_batches
+from common.training.logbook import Logbook
+from common.training.loop import fit
+from common.training.plan import Plan, make_plan
+from common.training.provenance import record_launch
+from common.training.run import Run
+from common.training.schedule import Schedule
+from common.training.step import Learner
+
+DEMO_IMAGES = {"train": 480, "val": 96}
+ORPHANS_LAST = 8.0  # seconds for which the loader workers of a killed run may still hold its folder
+
+
+def train(
+    experiment: Experiment | str | Path | None = None,
+    data: str | Path | None = None,
+    *,
+    out: str | Path | None = None,
+    weights: str | Path | None = None,
+    resume: bool = False,
+    name: str | None = None,
+    verbose: bool = True,
+    overrides: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Run:
+    """Train an experiment, given as itself, its file or its name. With no data set, the run is a demo.
+
+    `settings` override the experiment's, as do `overrides`, whose names may be those of this function's arguments.
+    """
+    changes = {**(overrides or {}), **settings} | ({} if data is None else {"data": data})
+    plan = make_plan(experiment, changes, Path(out) if out else None, weights, resume, name)
+    runtime = Runtime.choose(plan.experiment, trains=True)
+    with contextlib.ExitStack() as held:
+        with ranks.join(runtime.device):
+            leads = ranks.leads()
+            launch = Launch(plan, runtime, held, verbose and leads)
+            run, training_data = launch.train()
+            ranks.wait_for_all()
+        if leads:
+            launch.report(run, training_data)
+    return run
+
+
+@dataclasses.dataclass
+class Launch:
+    plan: Plan
+    runtime: Runtime
+    held: contextlib.ExitStack  # keeps other processes out of the run's folder
+    verbose: bool
+
+    def train(self) -> tuple[Run, TrainingData]:
+        if not self.plan.resumed:
+            share_of(self.plan.experiment.batch_size, ranks.world_size())  # refuses an unequal one at once
+        run = self._take_folder() if self.plan.resumed or self.plan.demo else None
+        last = _last_checkpoint(run) if run else None
+        start = load_checkpoint(self.plan.weights) if self.plan.weights and not last else None
+        data = self._read_data(run, earlier=last or start)
+        if last:
+            self._restore_batch_size(last, data)
+        experiment = self.plan.experiment
+        self._say(messages.banner(self.plan, data, self.runtime))
+
+        cache_bytes = cache_budget(experiment.cache_gb, self.runtime.workers(experiment.workers))
+        batches = build_batches(data.training, data.dataset.classes, experiment, cache_bytes)
+        torch.manual_seed(experiment.seed)  # the same weights on every rank
+        model = experiment.build_model(len(data.dataset.classes))
+        if not last:
+            self._initialise(model, start, data.dataset.classes, batches.source.census())
+        learner = Learner(model, experiment, Schedule(experiment, batches.per_epoch), self.runtime)
+        self._say(messages.frozen_summary(model))
+
+        run = run or self._take_folder()  # only now, so that a mistake above leaves nothing behind
+        logbook = Logbook(run, experiment, learner, data, self.verbose)
+        if last:
+            logbook.resume_from(last)
+        del last, start
+        self._record(run, first_epoch=len(logbook.history) + 1)
+        self._say(f"Run:     {run.folder}{' (resumed)' if self.plan.resumed else ''}")
+        with logbook:
+            fit(experiment, learner, batches, data, logbook)
+        return run, data
+
+    def report(self, run: Run, data: TrainingData) -> None:
+        """On best.pt, and the split that chose it."""
+        experiment = self.plan.experiment
+        self._say(messages.result(run, experiment))
+        share = experiment.batch_size // run.config.launches[-1]["world_size"]
+        machine = {"device": str(self.runtime.device), "precision": self.runtime.precision, "cuda_graphs": False}
+        predictor = Predictor.load(run.best, experiment, batch_size=share, **machine)
+        evaluation = score_predictor(predictor, data.dataset, experiment.validate_on, data.leaked)
+        notes = ["The checkpoint and its thresholds were chosen on this split, so its scores are a little optimistic."]
+        if self.plan.demo:
+            notes.insert(0, "DEMO: synthetic defects and a short schedule. These scores say nothing about real data.")
+        settings = run.config.recipe.settings
+        write_report(run.report, run.folder.name, evaluation, notes, run.history, settings, run.folder / "plots")
+        self._say(f"Report:  {run.report}")
+
+    def _take_folder(self) -> Run:
+        ranks.wait_for_all()  # every rank has looked at the folder before one of them fills it
+        run = self.plan.resumed
+        if ranks.leads() and run and not self.held.enter_context(hold(run.folder, ORPHANS_LAST)):
+            raise UserError(f"Another process is training in {run.folder}. Stop it first, or let it finish.")
+        if ranks.leads() and not run:
+            run = Run(self.held.enter_context(new_folder(self.plan.out, self.plan.default_folder)))
+            run.write_config(self.plan.config(launches=[]))
+        taken = ranks.gather(run)[0]
+        assert taken is not None
+        return taken
+
+    def _read_data(self, run: Run | None, earlier: Checkpoint | None) -> TrainingData:
+        """This also settles the settings that depend on the data."""
+        experiment = self.plan.experiment
+        path = _demo_data(run) if run and self.plan.demo else Path(experiment.data)
+        data = TrainingData.read(path, experiment, earlier.cut if earlier else {})
+        self.plan = self.plan.with_settings(bit_depth=experiment.bit_depth or data.bit_depth)
+        return data
+
+    def _restore_batch_size(self, last: Checkpoint, data: TrainingData) -> None:
+        """A run of format 1 goes on with the batch that its ranks had between them."""
+        if last.training.get("batches_an_epoch"):
+            batches = build_batches(data.training, data.dataset.classes, self.plan.experiment)
+            self.plan = self.plan.with_settings(
+                batch_size=batch_size_behind(last.training["batches_an_epoch"], batches)
+            )
+
+    def _initialise(self, model: Detector, start: Checkpoint | None, classes: list[str], census: BoxCensus) -> None:
+        transfer = Transfer(start, model, classes) if start else None
+        if not (transfer and transfer.covers("backbone")):
+            self.plan.experiment.load_pretrained(model)
+        self.plan.experiment.initialise(model, census)
+        if transfer:
+            transfer.apply()
+            self._say(f"Weights: {self.plan.weights}. {transfer}")
+
+    def _record(self, run: Run, first_epoch: int) -> None:
+        ranks.wait_for_all()
+        if ranks.leads():
+            earlier = run.config.launches
+            launch = record_launch(self.plan, run.folder, first_epoch, self.runtime, earlier)
+            run.write_config(self.plan.config([*earlier, launch]))
+
+    def _say(self, text: str | None) -> None:
+        if text and self.verbose:
+            print(text, flush=True)
+
+
+def _last_checkpoint(run: Run) -> Checkpoint | None:
+    """None only if the run has nothing to lose by starting from the beginning."""
+    last = load_checkpoint(run.last) if run.last.exists() else None
+    cure = f"Start a new run{f' from --weights {run.best}' if run.best.exists() else ''}, in another --out."
+    if last is None and (run.best.exists() or run.history):
+        raise UserError(f"{run.folder} has trained, but its last.pt is gone, so it cannot go on. {cure}")
+    if last and (not last.training or len(last.training["history"]) < len(run.history)):
+        raise UserError(
+            f"{run.last} is not the run's latest checkpoint, and going on from it would lose epochs. {cure}"
+        )
+    return last
+
+
+def _demo_data(run: Run) -> Path:
+    if ranks.leads() and not (run.demo_data / "data.yaml").exists():
+        write_synthetic(run.demo_data, DEMO_IMAGES)
+    ranks.wait_for_all()
+    return run.demo_data

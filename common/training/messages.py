@@ -1,0 +1,79 @@
+"""What a run says: its banner, a line an epoch, and its result."""
+
+from collections import Counter
+
+from common import ranks
+from common.detector import Detector
+from common.experiment import Experiment
+from common.runtime import Runtime
+from common.training import parallel
+from common.training.inputs import TrainingData
+from common.training.plan import Plan
+from common.training.run import Line, Run
+
+
+def banner(plan: Plan, data: TrainingData, runtime: Runtime) -> str:
+    experiment = plan.experiment
+    dataset = data.dataset
+    split = experiment.validate_on
+    lines = []
+    if plan.demo:
+        lines.append("DEMO: synthetic defects, small images and a short schedule. Train on your own with --data PATH.")
+    cut = " (cut from the training images)" if split in dataset.cut else ""
+    counts = f"{len(data.training)} train and {len(data.validation)} {split} images{cut}"
+    lines.append(f"Data:    {dataset.root} ({dataset.layout}): {counts}")
+    lines.append(f"Classes: {', '.join(dataset.classes)}")
+    notes = Counter(problem.kind for problem in dataset.problems)
+    if notes:
+        lines.append(f"Notes:   {', '.join(f'{kind} ({count})' for kind, count in notes.items())}; see check_data")
+        lines += [f"         {problem}" for problem in dataset.problems if problem.kind == "size mismatch"][:3]
+    if data.leaked.any():
+        lines.append(
+            f"Leak:    {data.leaked.sum()} of the {len(data.validation)} {split} images have a near-duplicate in "
+            "training. Scores marked `unseen` leave them out."
+        )
+    height, width = experiment.size
+    lines.append(f"Recipe:  {plan.name}, {height}×{width}, batch {experiment.batch_size}, {experiment.epochs} epochs")
+    lines.append(f"Device:  {runtime}{_shares(experiment)}")
+    return "\n".join(lines)
+
+
+def frozen_summary(model: Detector) -> str | None:
+    frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
+    total = sum(parameter.numel() for parameter in model.parameters())
+    return f"Frozen:  {frozen:,} of {total:,} parameters, with their BatchNorm statistics" if frozen else None
+
+
+def epoch_summary(line: Line, epochs: int, is_best: bool) -> str:
+    losses = {name.removeprefix("loss/"): value for name, value in line.items() if name.startswith("loss/")}
+    parts = [f"epoch {line['epoch']:>{len(str(epochs))}}/{epochs}"]
+    parts += [f"{name} {value:.3f}" for name, value in losses.items()]
+    parts.append(f"mAP50 {100 * line['map50']:4.1f}  mAP50:95 {100 * line['map']:4.1f}")
+    if line.get("unseen_map50") is not None:
+        parts.append(f"(unseen {100 * line['unseen_map50']:.1f} / {100 * line['unseen_map']:.1f})")
+    parts.append(f"{line['images_per_s']:.0f} images/s")
+    if line["skipped_steps"]:
+        parts.append(f"skipped {line['skipped_steps']} non-finite steps")
+    if is_best:
+        parts.append("best")
+    return "  ".join(parts)
+
+
+def result(run: Run, experiment: Experiment) -> str:
+    best = run.metrics
+    lines = []
+    if len(run.history) < experiment.epochs:
+        lines.append(f"Stopped: no better epoch within patience={experiment.patience}.")
+    scores = f"{100 * best['map50']:.1f} mAP50 and {100 * best['map']:.1f} mAP50:95 on {experiment.validate_on}"
+    lines.append(f"Best:    {run.best}, from epoch {best['epoch']}: {scores}")
+    if best["map50"] < 0.1:
+        lines.append("         It finds next to nothing yet. Try more epochs, more images, or a larger image_size.")
+    return "\n".join(lines)
+
+
+def _shares(experiment: Experiment) -> str:
+    if ranks.world_size() == 1:
+        return ""
+    synchronised = parallel.synchronises(experiment.sync_batchnorm, experiment.batch_size)
+    share = experiment.batch_size // ranks.world_size()
+    return f"; each rank takes {share} of a batch, with BatchNorm over {'all ranks' if synchronised else 'its own'}"

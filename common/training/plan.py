@@ -1,0 +1,135 @@
+"""From what the user asked for to what will run: a new run, or one that goes on with its own settings."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError
+from common.experiment import Experiment
+from common.files import is_free, refuse_if_taken, require_path
+from common.overrides import read_changes, values_of
+from common.settings import RuntimeSettings, names_of
+from common.store.blueprint import Blueprint, file_of
+from common.store.experiment_files import find_file, load_experiment
+from common.training.run import Config, Run
+from common.values import as_word, to_primitive
+
+PATH_SETTINGS = ("data", "backgrounds")
+FREE_ON_RESUMING = (*names_of(RuntimeSettings), "epochs", "patience")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    experiment: Experiment
+    name: str
+    demo: bool
+    weights: str
+    as_written: dict[str, Any] | None  # the experiment's settings before any override, as primitives
+    file: Path | None  # that defines it
+    out: Path | None
+    resumed: Run | None = None
+
+    @property
+    def default_folder(self) -> Path:
+        return _default_folder(self.name, self.demo)
+
+    def with_settings(self, **settings: Any) -> "Plan":
+        return dataclasses.replace(self, experiment=dataclasses.replace(self.experiment, **settings))
+
+    def config(self, launches: list[dict[str, Any]]) -> Config:
+        recipe = Blueprint.of_experiment(self.experiment)
+        overridden = None
+        if self.as_written is not None:
+            overridden = {key: value for key, value in self.as_written.items() if value != recipe.settings[key]}
+        return Config(recipe, self.name, self.demo, self.weights, overridden, launches)
+
+
+def make_plan(
+    source: Experiment | str | Path | None,
+    changes: Mapping[str, Any],
+    out: Path | None,
+    weights: str | Path | None,
+    resume: bool,
+    name: str | None,
+) -> Plan:
+    if source is None:
+        if not (resume and out):
+            raise UserError("Name an experiment with --exp, such as --exp experiments/ppfs_full.py or --exp ppfs.")
+        return _resumed_plan(Run(out), None, None, changes)
+    if isinstance(source, Experiment):
+        written = source
+        file = None if Blueprint.of_experiment(source).family else file_of(type(source))
+    else:
+        written = load_experiment(source)
+        file = find_file(source)
+        name = name or Path(source).stem
+    values = _with_absolute_paths(read_changes(written, changes))
+    demo = not values.get("data", written.data)
+    default_name = name or type(written).__name__.removesuffix("Experiment").lower()
+
+    # A job that was killed before it wrote anything has nothing to resume, and simply starts.
+    if resume and not (out and is_free(out)):
+        run = Run(out) if out else Run.latest(_default_folder(default_name, demo), to_primitive(values))
+        if name and name != run.config.name:
+            raise UserError(f"{run.folder} is a run of {run.config.name}, not of {name}. Leave --exp out to resume it.")
+        return _resumed_plan(run, written, file, values)
+
+    refuse_if_taken(out, "Add --resume to go on with it, or choose another --out.")
+    paths = {key: getattr(written, key) for key in PATH_SETTINGS if getattr(written, key) and key not in values}
+    experiment = dataclasses.replace(written, **(written.demo if demo else {}) | _with_absolute_paths(paths) | values)
+    start = str(require_path(weights, "checkpoint")) if weights else ""
+    return Plan(experiment, default_name, demo, start, to_primitive(values_of(written)), file, out)
+
+
+def _resumed_plan(run: Run, written: Experiment | None, file: Path | None, changes: Mapping[str, Any]) -> Plan:
+    """A resumed run keeps its settings, but for where and how long it runs, and where its data now lies."""
+    config = run.config
+    stored = config.recipe.experiment(written)
+    as_written = None if config.overridden is None else config.recipe.settings | config.overridden
+    given = read_changes(stored, changes)
+    edits = {}
+    if written is not None:
+        if type(written) is not type(stored):
+            raise UserError(f"{run.folder} is a run of {type(stored).__name__}, not of {type(written).__name__}.")
+        edits = _edits(written, as_written, config, given)
+        as_written = to_primitive(values_of(written))
+
+    values = _with_absolute_paths(edits | given)
+    free = FREE_ON_RESUMING if config.demo else (*FREE_ON_RESUMING, *PATH_SETTINGS)
+    for key, value in values.items():
+        if key not in free and to_primitive(value) != to_primitive(getattr(stored, key)):
+            cause = f" The experiment now says {as_word(value)}." if key in edits else ""
+            raise UserError(
+                f"This run has {key}={as_word(getattr(stored, key))}, which cannot change on resuming.{cause} "
+                "Put it back, or start a new run from its checkpoint with --weights."
+            )
+    experiment = dataclasses.replace(stored, **values)
+    if experiment.epochs < len(run.history):
+        raise UserError(f"{run.folder} has already finished {len(run.history)} epochs.")
+    return Plan(experiment, config.name, config.demo, config.weights, as_written, file, run.folder, run)
+
+
+def _edits(written: Experiment, before: dict[str, Any] | None, config: Config, given: dict[str, Any]) -> dict[str, Any]:
+    """The settings that have been changed in the experiment since the run began, and that nothing overrides."""
+    masked = {*given, *(written.demo if config.demo else ())}
+    current = {key: value for key, value in values_of(written).items() if key not in masked}
+    known = config.recipe.settings if before is None else before
+    differing = {key: value for key, value in current.items() if to_primitive(value) != known.get(key, value)}
+    if before is not None:
+        return differing
+    # Format 1 did not record overrides, so an edit cannot be told from one.
+    kept = [f"{key}={as_word(known[key])}" for key in differing if key not in (*PATH_SETTINGS, "bit_depth")]
+    if kept:
+        warnings.warn(f"The run keeps its own {' '.join(kept)}, where its experiment says otherwise.", stacklevel=1)
+    return {}
+
+
+def _with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
+    paths = {key: value for key, value in values.items() if key == "data" or (key in PATH_SETTINGS and value)}
+    return values | {key: str(require_path(value, "data set")) for key, value in paths.items()}
+
+
+def _default_folder(name: str, demo: bool) -> Path:
+    return Path("runs", f"{name}-demo" if demo else name)

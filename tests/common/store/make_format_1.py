@@ -1,0 +1,33 @@
+"""Run by test_format_1.py with the code of the first release, to store real runs as that release did."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from common.engine.run_folder import RunFolder
+
+import ffmde.cem
+from common.cli import run
+
+data, out, *cases = sys.argv[1:]
+write_history = RunFolder.write_history
+
+
+def keep_the_first_epoch(self, history):
+    write_history(self, history)
+    if len(history) == 1:
+        shutil.copytree(self.path, f"{self.path}-interrupted")
+
+
+RunFolder.write_history = keep_the_first_epoch
+ffmde.cem.DROPOUT = 0  # the releases draw their random numbers in different orders
+for case in cases:
+    name, file, *settings = case.split()
+    folder = Path(out, name)
+    assert run("train", ["--exp", file, "--data", data, "--out", str(folder), *settings]) == 0
+    if not torch.distributed.is_torchelastic_launched():
+        weights = ["--exp", file, "--weights", f"{folder}/best.pt", "precision=fp32", "device=cpu"]
+        assert run("evaluate", [*weights, "--save-detections", f"{folder}.json"]) == 0
+    if name == "fast":
+        assert run("export", ["--weights", f"{folder}/best.pt"]) == 0

@@ -76,7 +76,7 @@ def test_a_criterions_parameters_learn_and_resume_exactly(trial):
     trial("balanced", "broken", final_lr=1, mosaic_off_epochs=9)
     broken = trial("balanced", "broken", epochs=2, final_lr=1, mosaic_off_epochs=9, resume=True)
     first, second = (torch.load(run.last)["training"]["learner"] for run in (whole, broken))
-    assert first["criterion"]["log_scale"] != 0
+    assert first["criterion"]["log_scale"] != 0 and (whole.folder / "code/balancing.py").exists()
     assert_close(*([state["criterion"], state["model"]] for state in (first, second)), atol=0, rtol=0)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from common.data.readers.coco import read_json
+from common.data.readers.files import read_json
 from common.data.records import Dataset, Detections, Record
 from common.errors import UserError
 from common.files import write_json

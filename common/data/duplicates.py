@@ -12,7 +12,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from common.data.images import UnreadableImage, bits_used, map_ahead, read_rgb, to_eight_bits
+from common.data.decoding import UnreadableImage, read_rgb
+from common.data.images import bits_used, map_ahead, to_eight_bits
 from common.data.records import Problem
 
 SIDE = 64  # of a thumbnail

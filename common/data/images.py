@@ -1,6 +1,5 @@
-"""The one image decoder, for training and prediction alike, and the geometry of fitting an image to the network."""
+"""Images as the models take them: 8 bits, and fitted to the network."""
 
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,60 +8,15 @@ from typing import TypeVar
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image
 
-from common.errors import UserError
+from common.data.decoding import read_rgb
 from common.files import write_atomically
 from common.machine import core_count
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
-MAX_PIXELS = 2 * (Image.MAX_IMAGE_PIXELS or 0)  # where Pillow refuses a header: 179 megapixels
 FILL = 114
+ANNOTATED = b"annotated by defectdet"  # the comment in a JPEG that we have drawn on
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # we name unreadable files ourselves
-
-
-class UnreadableImage(UserError):
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(path, reason)
-        self.path, self.reason = path, reason
-
-    def __str__(self) -> str:
-        return f"{self.path}: {self.reason}"
-
-
-def read_size(path: Path) -> tuple[int, int]:
-    """(height, width) when upright, from the header alone."""
-    try:
-        with Image.open(path) as image:
-            # Pillow turns a TIFF's size itself, and would decode a whole PNG to look for a tag that it lacks.
-            turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return (image.width, image.height) if turned else (image.height, image.width)
-    except Image.DecompressionBombError:
-        raise UnreadableImage(path, f"over the limit of {MAX_PIXELS / 1e6:.0f} megapixels; cut it up.") from None
-    except (OSError, ValueError, SyntaxError) as error:
-        reason = getattr(error, "strerror", None) or "not an image, or a damaged one"
-        raise UnreadableImage(path, f"{reason}; replace or remove it.") from None
-
-
-def read_pixels(path: Path) -> np.ndarray:
-    """(H, W) or (H, W, 3) BGR at the file's own depth, upright; alpha is dropped."""
-    read_size(path)  # refuses a bomb before it is unpacked
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH)
-    if pixels is None:
-        raise UnreadableImage(path, "the image is truncated or damaged; replace or remove it.")
-    return pixels
-
-
-def read_rgb(path: Path) -> np.ndarray:
-    """(H, W, 3) uint8 or uint16 RGB, upright."""
-    pixels = read_pixels(path)
-    if pixels.dtype not in (np.uint8, np.uint16):
-        raise UnreadableImage(path, f"its samples are {pixels.dtype}, which has no fixed range; use 8 or 16 bits.")
-    return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if pixels.ndim == 2 else cv2.COLOR_BGR2RGB)
 
 
 def read_image(path: Path, bit_depth: int | None = None) -> np.ndarray:
@@ -84,6 +38,14 @@ def to_eight_bits(pixels: np.ndarray, bit_depth: int | None = None) -> np.ndarra
 
 def encode_image(image: np.ndarray, suffix: str) -> bytes:
     return cv2.imencode(suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR))[1].tobytes()
+
+
+def encode_annotated(image: np.ndarray) -> bytes:
+    """A JPEG that says what it is, so that no copy of it is ever trained on."""
+    content = encode_image(image, ".jpg")
+    after_jfif = 4 + int.from_bytes(content[4:6], "big")
+    comment = b"\xff\xfe" + (2 + len(ANNOTATED)).to_bytes(2, "big") + ANNOTATED
+    return content[:after_jfif] + comment + content[after_jfif:]
 
 
 def write_image(path: Path, image: np.ndarray) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from common.data.decoding import read_header
 from common.data.duplicates import find_duplicates
-from common.data.images import read_size
 from common.data.readers import read_dataset
 from common.data.readers.files import images_among, list_files
 from common.data.records import SPLITS, Dataset, Record
@@ -96,7 +96,7 @@ def read_backgrounds(folder: Path, dataset: Dataset) -> list[Record]:
     families = find_duplicates(paths + known, dataset.problems).near
     refuse_if_broken(dataset)
     taken = set(families[len(paths) :])
-    return [Record.of(path, read_size(path)) for path, family in zip(paths, families) if family not in taken]
+    return [Record.of(path, read_header(path).size) for path, family in zip(paths, families) if family not in taken]
 
 
 def refuse_if_broken(dataset: Dataset) -> None:

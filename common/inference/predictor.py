@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.data.images import FILL, UnreadableImage, fitted_size, map_ahead, resize, to_eight_bits
+from common.data.decoding import UnreadableImage
+from common.data.images import FILL, fitted_size, map_ahead, resize, to_eight_bits
 from common.data.records import Detections
 from common.data.tiles import Window, tile_windows
 from common.errors import UserError

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from common.data.images import IMAGE_SUFFIXES, UnreadableImage, read_rgb
+from common.data.decoding import IMAGE_SUFFIXES, UnreadableImage, read_rgb
 from common.data.readers.files import list_files, with_suffix
 from common.errors import UserError
 

@@ -10,7 +10,8 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from common.data.images import UnreadableImage, to_eight_bits
+from common.data.decoding import UnreadableImage
+from common.data.images import to_eight_bits
 from common.data.tiles import tile_windows
 from common.errors import UserError
 from common.inference.loading import with_settings

@@ -1,25 +1,15 @@
 """COCO: one JSON file for the data set or for each split."""
 
-import json
+import math
 from pathlib import Path
 from typing import Any
 
-from common.data.readers.files import SPLIT_WORDS, images_among, split_of, with_suffix, words
+from common.data.readers.files import SPLIT_WORDS, images_among, read_json, split_of, with_suffix, words
 from common.data.readers.labels import Annotated, Annotation, Label
 from common.data.readers.pairing import ImageIndex
+from common.data.readers.shapes import Box, enclosing, in_pairs, turned
 from common.data.records import Problem
 from common.errors import UserError
-
-MAX_JSON_BYTES = 2 << 30
-
-
-def read_json(path: Path) -> Any:
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES >> 30} GiB for a JSON file.")
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
 
 
 def coco_documents(files: list[Path]) -> dict[Path, dict[str, Any]]:
@@ -63,6 +53,9 @@ def read_coco(
             split = splits[path] or folder_split or "train"
             if earlier and splits[earlier] and not splits[path]:
                 continue
+            listed = annotated.get(split, {}).get(image)
+            if listed and earlier != path and _boxes(listed) == _boxes(annotation):
+                continue  # the same file, kept in two places
             if earlier and (image in annotated.get(split, {}) or folder_split not in (None, split) and "/" not in name):
                 detail = f"'{name}' means {image}, which {earlier.name} lists too. Restore its own image, or unlist it."
                 problems.append(Problem("ambiguous label", str(path), detail, fatal=True))
@@ -81,7 +74,11 @@ def _parse(
     images = {
         str(image["id"]): (
             str(image["file_name"]),
-            Annotation(size=(float(image.get("height") or 0), float(image.get("width") or 0)), image_id=image["id"]),
+            Annotation(
+                size=(float(image.get("height") or 0), float(image.get("width") or 0)),
+                image_id=image["id"],
+                source=path,
+            ),
         )
         for image in document["images"]
     }
@@ -91,15 +88,57 @@ def _parse(
     for number, item in enumerate(document.get("annotations", []), 1):
         where = f"{path} (annotation {item.get('id', number)})"
         try:
-            category, (x, y, width, height) = int(item["category_id"]), map(float, item["bbox"])
+            category = int(item["category_id"])
             crowd, area = bool(int(item.get("iscrowd") or 0)), float(item.get("area") or 0) or None
-            label = Label(names[category], (x, y, x + width, y + height), where, crowd, area)
+            label = Label(names[category], _box_of(item), where, crowd, area)
             images[str(item["image_id"])][1].labels.append(label)
             used.add(category)
         except (KeyError, TypeError, ValueError):
-            detail = "it needs a listed image_id, a listed category_id and a bbox of four numbers [x, y, w, h]."
+            detail = "it needs a listed image_id, a listed category_id, and a bbox [x, y, w, h] or a segmentation."
             problems.append(Problem("malformed label", where, detail, fatal=True))
+    problems += _other_units(path, [annotation for _, annotation in images.values()])
     # Roboflow adds a category that is only the parent of the others.
     parents = {category.get("supercategory") for category in document["categories"] if int(category["id"]) in used}
     kept = {name: number for number, name in names.items() if number in used or name not in parents}
     return kept, list(images.values())
+
+
+def _box_of(item: dict[str, Any]) -> Box:
+    """Its bbox; or its segmentation's, where that is absent, blank, or has an angle in one of several conventions."""
+    bbox, segmentation = item.get("bbox") or (), item.get("segmentation")
+    if segmentation and (len(bbox) != 4 or not any(bbox)):
+        if not isinstance(segmentation, dict):
+            rings = segmentation if isinstance(segmentation[0], list) else [segmentation]
+            return enclosing(point for ring in rings for point in in_pairs(ring))
+        bbox = _run_length_bbox(segmentation)
+    x, y, width, height = map(float, bbox)
+    box = x, y, x + width, y + height
+    attributes = item.get("attributes")
+    degrees = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0  # CVAT's
+    return turned(box, math.radians(degrees)) if degrees else box
+
+
+def _run_length_bbox(mask: dict[str, Any]) -> list[float]:
+    from pycocotools.mask import frPyObjects, toBbox
+
+    return toBbox(frPyObjects(mask, *mask["size"]) if isinstance(mask["counts"], list) else mask).tolist()
+
+
+def _boxes(annotation: Annotation) -> list[tuple[str, Box]]:
+    return sorted((label.name, label.box) for label in annotation.labels)
+
+
+def _other_units(path: Path, annotations: list[Annotation]) -> list[Problem]:
+    """Converters often leave shares of the image, or corners, where COCO has [x, y, w, h] in pixels."""
+    boxes = [
+        (*label.box, *annotation.size) for annotation in annotations for label in annotation.labels if annotation.size
+    ]
+    if boxes and all(max(x0, y0, x1 - x0, y1 - y0) <= 1 for x0, y0, x1, y1, _, _ in boxes):
+        detail = "its boxes are shares of the image from 0 to 1, where COCO's are pixels. Multiply them by its size."
+        return [Problem("malformed label", str(path), detail, fatal=True)]
+    could_be_corners = all(x0 < x1 - x0 <= w + 1 and y0 < y1 - y0 <= h + 1 for x0, y0, x1, y1, h, w in boxes)
+    overshooting = sum(x1 > w + 2 or y1 > h + 2 for _, _, x1, y1, h, w in boxes)
+    if could_be_corners and overshooting > len(boxes) / 10:
+        detail = "its boxes overshoot their images, and look like corners [x0, y0, x1, y1]. COCO's are [x, y, w, h]."
+        return [Problem("malformed label", str(path), detail, fatal=True)]
+    return []

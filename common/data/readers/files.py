@@ -1,21 +1,32 @@
 """Finding a data set's files, and telling from a path which split it belongs to."""
 
+import json
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from common.data.images import IMAGE_SUFFIXES
+import numpy as np
+
+from common.data.decoding import IMAGE_SUFFIXES, UnreadableImage, read_rgb
 from common.errors import UserError
 from common.files import OUTPUT_MARKER
 
 MAX_LABEL_BYTES = 32 << 20
+MAX_JSON_BYTES = 2 << 30
+HEAD_BYTES = 1 << 16
 SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "eval"), "val")
 # Folder names that say what a file is, not which image it is about.
 ROLE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "label", "labels", "lable", "annotation", "annotations"}
 ROLE_WORDS |= {"xml", "xmls", "txt", "mask", "masks", "gt", "set", "obj", "data"}
-MASK_FOLDERS = {"mask", "masks", "gt"}
+ROLE_WORDS |= {"json", "jsons", "ground", "truth", "groundtruth"}
+MASK_FOLDERS = {"masks", "gt", "ground_truth", "ground-truth", "ground truth", "groundtruth"}
+LABEL_FOLDERS = {"label", "labels", "annotation", "annotations", "ann", "ann_dir", "segmentationclass"}
+MASK_ENDING = re.compile(r"_(GT|gt|mask|label)(?=( \(.*\))?$)")
+GOOD_WORDS = {"good", "ok", "normal", "free"}
+GOOD_PHRASE = re.compile(r"(no|non)(defect(s|ive)?|damage)|defectfree|negatives?|backgrounds?")
 
 
 def list_files(folder: Path) -> list[Path]:
@@ -45,13 +56,56 @@ def with_suffix(files: Iterable[Path], *suffixes: str) -> list[Path]:
     return [path for path in files if path.name.lower().endswith(suffixes)]
 
 
-def is_mask(path: Path) -> bool:
-    in_mask_folder = path.parent.name.lower() in MASK_FOLDERS or path.parent.parent.name.lower() in ("masks", "gt")
-    return in_mask_folder or bool(re.search(r"_(GT|gt|mask)( \(.*\))?\.(?i:png|bmp|tiff?)$", path.name))
+def is_lossy(path: Path) -> bool:
+    return path.suffix.lower() in (".jpg", ".jpeg", ".jpe", ".jfif")
+
+
+def masks_among(files: Iterable[Path]) -> list[Path]:
+    """Some names and folders always mean a mask. Others do only if there is an image for it to be the mask of."""
+    pictures = with_suffix(files, *IMAGE_SUFFIXES)
+    masks = {path for path in pictures if _is_named_as_mask(path)}
+    possible = {path for path in pictures if path.stem.lower().endswith("_label") or _is_in(path, LABEL_FOLDERS)}
+    stems = {path.stem for path in pictures if path not in masks and path not in possible}
+    masks |= {path for path in possible if MASK_ENDING.sub("", path.stem) in stems}
+
+    photographs = {path.with_suffix("") for path in pictures if is_lossy(path)}
+    beside = (
+        [path for path in pictures if not is_lossy(path) and path.with_suffix("") in photographs] if photographs else []
+    )
+    sample = beside[:: len(beside) // 8 + 1]
+    if 2 * sum(map(_looks_like_a_mask, sample)) > len(sample):  # and not the same picture in two formats
+        masks.update(beside)
+    return [path for path in pictures if path in masks]
 
 
 def images_among(files: Iterable[Path]) -> list[Path]:
-    return [path for path in with_suffix(files, *IMAGE_SUFFIXES) if not is_mask(path)]
+    pictures = with_suffix(files, *IMAGE_SUFFIXES)
+    masks = set(masks_among(pictures))
+    return [path for path in pictures if path not in masks]
+
+
+def _is_named_as_mask(path: Path) -> bool:
+    in_mask_folder = path.parent.name.lower() == "mask" or _is_in(path, MASK_FOLDERS)
+    return in_mask_folder or bool(re.search(r"_(GT|gt|mask)( \(.*\))?\.(?i:png|bmp|tiff?)$", path.name))
+
+
+def _is_in(path: Path, folders: set[str]) -> bool:
+    return any(name.lower() in folders for name in path.parts[-3:-1])
+
+
+def _looks_like_a_mask(path: Path) -> bool:
+    """Mostly pure black, or else only a few flat colours."""
+    try:
+        pixels = read_rgb(path).max(2)
+    except UnreadableImage:
+        return False
+    return bool((pixels == 0).mean() > 0.7 or len(np.unique(pixels)) <= 16)
+
+
+def says_good(name: str) -> bool:
+    """Whether a folder or a flag is named for parts without defects: `good`, `OK_images`, `MT_Free`, `no defect`."""
+    found = words(name)
+    return bool(GOOD_WORDS.intersection(found) and "not" not in found or GOOD_PHRASE.fullmatch("".join(found)))
 
 
 def words(name: str) -> list[str]:
@@ -83,6 +137,21 @@ def read_bytes(path: Path) -> bytes:
     if path.stat().st_size > MAX_LABEL_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_LABEL_BYTES >> 20} MiB for a label or list file.")
     return path.read_bytes()
+
+
+def head_of(path: Path) -> bytes:
+    """Enough of a file to tell its format."""
+    with path.open("rb") as file:
+        return file.read(HEAD_BYTES)
+
+
+def read_json(path: Path) -> Any:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES >> 30} GiB for a JSON file.")
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
 
 
 def read_text(path: Path) -> str:

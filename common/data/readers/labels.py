@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from common.data.images import UnreadableImage, read_size
+from common.data.decoding import UnreadableImage, read_header
+from common.data.images import ANNOTATED
 from common.data.presets import Preset, recognise
+from common.data.readers.files import says_good
 from common.data.readers.layout import Layout
 from common.data.records import Problem, Record, class_key
 from common.errors import UserError
@@ -28,6 +30,7 @@ class Annotation:
     size: tuple[float, float] | None = None  # the (height, width) that the boxes are measured against, if stated
     relative: bool = False  # boxes are shares of the image
     image_id: int | str = ""
+    source: Path | None = None  # its label file, if it has one
 
 
 Annotated = dict[str, list[tuple[Path, Annotation]]]
@@ -37,21 +40,23 @@ def read_label_files(
     layout: Layout, pairs: dict[Path, Path | None], parse: Callable[[Path], Annotation], problems: list[Problem]
 ) -> Annotated:
     def annotation(image: Path) -> Annotation:
-        if (label := pairs.get(image)) is None:
+        label = pairs.get(image)
+        if label is None:
             problems.append(Problem("missing label", str(image), "no label file; taken as free of defects."))
             return Annotation()
         try:
             before, parsed = len(problems), parse(label)
         except (UserError, OSError) as error:
             problems.append(Problem("malformed label", str(label), str(error).removeprefix(f"{label} "), fatal=True))
-            return Annotation()
+            return Annotation(source=label)
         if not parsed.labels and len(problems) == before:
             problems.append(Problem("empty label", str(label), "no boxes; taken as free of defects."))
+        parsed.source = label
         return parsed
 
     annotated = {}
     for split, images in layout.items():
-        if any(pairs.get(image) for image in images):
+        if any(pairs.get(image) or says_good(image.parent.name) for image in images):
             annotated[split] = [(image, annotation(image)) for image in images]
         elif images:
             problems.append(Problem("unlabelled split", str(images[0].parent), f"no {split} image has labels."))
@@ -78,10 +83,17 @@ def to_record(
     image: Path, annotation: Annotation, indices: dict[str, int | None], problems: list[Problem]
 ) -> Record | None:
     try:
-        height, width = size = read_size(image)
+        header = read_header(image)
     except UnreadableImage as error:
         problems.append(Problem("unreadable image", str(image), error.reason, fatal=True))
         return None
+    if header.pages > 1:
+        detail = f"it has {header.pages} pages, and a label cannot say which it means; save each as a file."
+        problems.append(Problem("several pages", str(image), detail, fatal=True))
+    if header.comment == ANNOTATED:
+        detail = "predict has drawn its boxes on this picture. Train on the original image."
+        problems.append(Problem("drawn-on image", str(image), detail, fatal=True))
+    height, width = size = header.size
     scale_y, scale_x = size if annotation.relative else _scale(image, size, annotation, problems)
     kept: list[Label] = []
     for label in annotation.labels:

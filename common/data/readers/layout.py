@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from pathlib import Path
 
-from common.data.readers.files import ROLE_WORDS, SPLIT_WORDS, read_lines, split_named, split_of, with_suffix
+from common.data.readers.files import ROLE_WORDS, SPLIT_WORDS, read_lines, says_good, split_named, split_of, with_suffix
 from common.data.readers.pairing import ImageIndex
 from common.data.records import Problem
 
@@ -43,6 +43,8 @@ def arrange(pairs: dict[Path, Path | None], files: list[Path], root: Path, probl
     def belongs(folder: Path) -> bool:  # a preview beside the README does not, nor another tool's `runs/train`
         top = folder.parts[: len(root.parts) + 1]
         named = [part for part in folder.parts[len(root.parts) :] if part.lower() in ROLE_WORDS or split_named(part)]
+        if any(map(says_good, folder.parts[len(root.parts) :])):
+            return True
         return folder in labelled_folders or bool(named) and (top in labelled_tops or top[-1] == named[0])
 
     index = ImageIndex((image for image in pairs if belongs(image.parent)), root)

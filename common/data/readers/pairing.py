@@ -7,9 +7,10 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
-from common.data.images import IMAGE_SUFFIXES
-from common.data.readers.files import ROLE_WORDS, is_mask, split_named, split_of, words
+from common.data.decoding import IMAGE_SUFFIXES
+from common.data.readers.files import MASK_ENDING, ROLE_WORDS, split_named, split_of, words
 from common.data.records import Problem
 
 
@@ -21,13 +22,22 @@ def bare_name(name: str) -> str:
 
 def subject(label: Path) -> str:
     """The bare name of the image that a label file is about."""
-    return bare_name(re.sub(r"_(GT|gt|mask)(?=( \(.*\))?$)", "", label.stem) if is_mask(label) else label.stem)
+    return bare_name(MASK_ENDING.sub("", label.stem) if label.suffix.lower() in IMAGE_SUFFIXES else label.stem)
+
+
+def loosely(name: str) -> str:
+    """Without what tools and file systems change in a name: its case, and percent signs for letters."""
+    return unicodedata.normalize("NFC", unquote(name)).casefold().strip()
 
 
 @functools.lru_cache(maxsize=4096)
 def _place(folder: Path) -> tuple[str, ...]:
     """A folder's path without the parts that tell images from labels, so that twin folders compare equal."""
-    kept = (part for part in folder.parts if not (words(part) and set(words(part)) <= ROLE_WORDS and part.isalpha()))
+    kept = (
+        part
+        for part in folder.parts
+        if not (words(part) and set(words(part)) <= ROLE_WORDS and not re.search(r"\d", part))
+    )
     return tuple((split_named(part) or part) + re.sub(r"\D", "", part) for part in kept)
 
 
@@ -41,7 +51,7 @@ def pair_labels(images: list[Path], labels: list[Path], root: Path, problems: li
     claimed = {label for own in found.values() for label in own}
     unlabelled = ImageIndex([image for image, own in found.items() if not own], root)
     for label in (label for label in labels if label not in claimed):
-        owners = unlabelled.find(subject(label), near=label.parent)
+        owners = unlabelled.find(f"{label.parent.name}/{subject(label)}", near=label.parent)
         if not owners:
             problems.append(Problem("label without image", str(label), "no image has this name."))
             continue
@@ -68,12 +78,12 @@ class ImageIndex:
         self.root = root
         self.by_name: dict[str, list[Path]] = defaultdict(list)
         for image in images:
-            self.by_name[bare_name(image.name)].append(image)
+            self.by_name[loosely(bare_name(image.name))].append(image)
 
     def find(self, written: str, near: Path, split: str | None = None) -> list[Path]:
         """The best matches: by how much of the written path they end with, then by split, then by nearness."""
         parts = PurePosixPath(written.replace("\\", "/")).parts or ("",)
-        candidates = self.by_name.get(bare_name(parts[-1]), [])
+        candidates = self.by_name.get(loosely(bare_name(parts[-1])), [])
         if len(candidates) < 2:
             return candidates
         split = split or split_of(near, self.root)
@@ -83,6 +93,7 @@ class ImageIndex:
 
         def fit(image: Path) -> tuple[int, ...]:
             return (
+                bare_name(image.name) == bare_name(parts[-1]),
                 shared(reversed(image.parts[:-1]), reversed(parts[:-1])),
                 split_of(image.parent, self.root) == split,
                 shared(image.parts, near.parts),

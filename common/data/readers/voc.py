@@ -1,11 +1,14 @@
 """Pascal VOC: an XML file an image. Its coordinates count pixels from 1 and include both ends."""
 
+import math
+import re
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from common.data.readers.files import read_bytes
 from common.data.readers.labels import Annotation, Label
+from common.data.readers.shapes import Box, enclosing, in_pairs, round_centre, turned
 from common.errors import UserError
 
 
@@ -26,11 +29,28 @@ def parse_voc(path: Path) -> Annotation:
     for number, item in enumerate(root.findall("object"), 1):
         name = (item.findtext("name") or "").strip()
         try:
-            x0, y0, x1, y1 = (float(item.findtext(f"bndbox/{key}") or "") for key in ("xmin", "ymin", "xmax", "ymax"))
+            box = _box_of(item)
         except ValueError:
             name = ""
         if not name:
             raise UserError(f"{path} object {number} needs a <name>, and a <bndbox> with xmin, ymin, xmax and ymax.")
-        (x0, x1), (y0, y1) = sorted((x0, x1)), sorted((y0, y1))
-        labels.append(Label(name, (x0 - (x0 >= 1), y0 - (y0 >= 1), x1, y1), f"{path} (object {number})"))
+        labels.append(Label(name, box, f"{path} (object {number})"))
     return Annotation(labels, size)
+
+
+def _box_of(item: ElementTree.Element) -> Box:
+    def numbers(tag: str, keys: str) -> list[float]:
+        return [float(item.findtext(f"{tag}/{key}") or "") for key in keys.split()]
+
+    if item.find("robndbox/angle") is not None:  # roLabelImg's
+        x, y, width, height, radians = numbers("robndbox", "cx cy w h angle")
+        return turned(round_centre(x, y, width, height), radians)
+    if item.find("bndbox/xmin") is None:  # corners x1, y1, x2, ... under <polygon>, <rotated_bndbox> or the like
+        xs, ys = (
+            [float(tag.text or "") for tag in item.iter() if re.fullmatch(rf"{axis}\d*", tag.tag)] for axis in "xy"
+        )
+        return enclosing(zip(xs, ys, strict=True))
+    x0, y0, x1, y1 = enclosing(in_pairs(numbers("bndbox", "xmin ymin xmax ymax")))
+    box = x0 - 1 if x0 >= 1 else x0, y0 - 1 if y0 >= 1 else y0, x1, y1
+    degrees = float(item.findtext("attributes/attribute[name='rotation']/value") or 0)  # CVAT's
+    return turned(box, math.radians(degrees)) if degrees else box

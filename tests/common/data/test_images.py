@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from common.data.images import UnreadableImage, read_image, read_size, write_image
+from common.data.decoding import UnreadableImage, read_header
+from common.data.images import read_image, write_image
 from tests.helpers import make, texture
 
 
@@ -17,7 +18,7 @@ def test_exif_rotation_is_applied_to_pixels_and_size(orientation, suffix, tmp_pa
     ) if suffix != ".tif" else image.save(path := tmp_path / "a.tif", exif=exif)
     image.info["exif"] = exif.tobytes()
     upright = np.asarray(ImageOps.exif_transpose(image))
-    assert read_size(path) == upright.shape[:2] and np.abs(read_image(path) - upright.astype(int)).mean() < 2
+    assert read_header(path).size == upright.shape[:2] and np.abs(read_image(path) - upright.astype(int)).mean() < 2
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ STRAY = {
     "._a.jpg": b"\0",
     "images/train/._a.jpg": b"\0",
     "images/train/Thumbs.db": b"\0",
-    "labels/train/classes.txt": "x",
+    "labels/train/classes.txt": "Dent",
 }
 STRAY |= {
     "__MACOSX/images/z.jpg": b"\0",
@@ -193,7 +193,7 @@ def test_labels_that_contradict_each_other_are_refused(tmp_path):
     assert kinds(read_dataset(make(tmp_path / "2", borrowed)), True) == {"ambiguous label": 1}
     with pytest.raises(UserError, match="differently"):
         read_dataset(
-            make(tmp_path / "3", BY_KIND | {"labels/train/classes.txt": "a\nb", "labels/val/classes.txt": "b\na"})
+            make(tmp_path / "3", BY_KIND | {"labels/train/classes.txt": "a\nb", "labels/val/classes.txt": "b\nc"})
         )
     with pytest.raises(UserError, match="name the one"):
         read_dataset(make(tmp_path / "4", {"x/data.yaml": NAMES, "y/data.yaml": NAMES}))

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from common.errors import UserError
 from common.settings import (
     Augmentation,
     DataSettings,
@@ -81,3 +82,8 @@ class Experiment(
 
     def after_epoch(self, metrics: dict[str, Any], model: Detector, folder: Path) -> None:
         """On the first rank, once the epoch is saved: its line of metrics.jsonl, and the averaged model."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if hasattr(self, "loss_factor"):
+            raise UserError("loss_factor is no longer called: weight the losses in your criterion, by batch.progress.")

@@ -16,7 +16,7 @@ DEMO_DATA = "demo-data"  # in the folder of a run that made its own
 
 
 def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:

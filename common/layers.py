@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.detector import Detector
+
 Model = TypeVar("Model", bound=nn.Module)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,12 +21,21 @@ class Foldable(nn.Module):
     def folded(self) -> nn.Module:
         raise NotImplementedError
 
+    def folds_faithfully(self) -> bool:
+        """Not if a subclass, or a swap of its norms, has changed what it computes since `folded` was written."""
+        author = next(base for base in type(self).__mro__ if "folded" in vars(base))
+        norms = (child for name, child in self.named_modules() if name.endswith("norm"))
+        has_our_norms = isinstance(self, Detector) or all(isinstance(norm, nn.BatchNorm2d) for norm in norms)
+        return type(self).forward is author.forward and has_our_norms  # type: ignore[attr-defined]
+
 
 def fold(model: Model) -> Model:
     """A copy of the model for inference: the same function, without BatchNorms or parallel branches."""
 
     def replace(module: nn.Module) -> Any:
         if isinstance(module, Foldable):
+            if not module.folds_faithfully():
+                return module
             module = module.folded()
         for name, child in module.named_children():
             setattr(module, name, replace(child))

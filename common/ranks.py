@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, as DDP would, it keeps the group's threads alive and exiting can abort
 from torch import Tensor
 
 Value = TypeVar("Value")

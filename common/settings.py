@@ -4,7 +4,9 @@ An experiment inherits from every group, so to its user they are flat; a functio
 The comment beside a setting is its entry in `--help`.
 """
 
+import inspect
 import math
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import PurePath
@@ -22,9 +24,24 @@ class Settings:
     """A group of settings. Values written in Python are checked just as typed ones are."""
 
     def __post_init__(self) -> None:
+        _refuse_undeclared(type(self))
         for key, value in vars(self).items():
+            if isinstance(value, numbers.Number) and hasattr(value, "item"):  # NumPy's, which no checkpoint may hold
+                value = value.item()
             if isinstance(value, str | int | float | PurePath):
                 object.__setattr__(self, key, read_value(self, key, value))
+
+
+def _refuse_undeclared(kind: type[Settings]) -> None:
+    """A dataclass ignores a subclass's value for a field unless that subclass is a dataclass too, and annotates it."""
+    for base in kind.__mro__:
+        declared = inspect.get_annotations(base) if "__dataclass_fields__" in vars(base) else {}
+        ignored = [name for name in names_of(kind) if name in vars(base) and name not in declared]
+        if ignored:
+            raise UserError(
+                f"{base.__name__}.{ignored[0]} would be ignored. Pass it as {kind.__name__}({ignored[0]}=...), or give "
+                "it a type and put @dataclass(kw_only=True, frozen=True) over the class."
+            )
 
 
 def require(settings: Settings, names: str, rule: str, holds: Callable[[Any], bool]) -> None:

@@ -4,6 +4,7 @@ import ast
 import collections.abc
 import dataclasses
 import enum
+import functools
 import re
 import types
 import typing
@@ -24,6 +25,8 @@ def to_primitive(value: Any) -> Any:
         return str(value)
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
         return value.__qualname__
+    if isinstance(value, functools.partial):
+        return to_primitive([value.func, value.args, value.keywords])
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers and arrays
         return value.tolist()
     if dataclasses.is_dataclass(value):
@@ -36,7 +39,8 @@ def to_primitive(value: Any) -> Any:
         return [to_primitive(item) for item in value]
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    return type(value).__qualname__
+    is_pytorchs = type(value).__module__.partition(".")[0] == "torch"  # a layer or a dtype, which prints its arguments
+    return re.sub(r" at 0x\w+", "", repr(value)) if is_pytorchs else type(value).__qualname__
 
 
 def as_word(value: Any) -> str:

@@ -9,6 +9,7 @@ from common.detector import Detector
 from common.graphs import Accelerated
 from common.layers import fold
 from common.runtime import Runtime
+from common.store.experiment_files import FAMILIES
 
 MIN_SCORE = 0.001
 MAX_CANDIDATES = 4000  # that reach NMS: a limit by count, never by the clock
@@ -33,6 +34,14 @@ class Decoded(nn.Module):
 
 def place(decoded: Decoded, runtime: Runtime) -> Decoded:
     decoded.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    packages = {type(module).__module__.partition(".")[0] for module in decoded.modules()}
+    if not packages <= {
+        "torch",
+        "timm",
+        "common",
+        *FAMILIES,
+    }:  # a block of the user's may leave autocast, and need fp32
+        return decoded
     for module in decoded.modules():
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
             module.to(runtime.dtype)  # once, instead of by autocast on every call

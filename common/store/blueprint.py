@@ -72,7 +72,14 @@ class Blueprint:
     def architecture(self, supplied: Supplied = None) -> Architecture:
         if self.family in FAMILIES:
             return self._restore(stock_architecture(self.family)())
-        return self._restore(self._find(supplied), may_lack=names_of(DataSettings, RuntimeSettings))
+        found = self._find(supplied)
+        source = _source_of(type(found))
+        if source and self.source and source["digest"] != self.source["digest"]:
+            name = Path(source["path"]).name
+            warnings.warn(
+                f"{name} has changed since this model trained; its run's code/ has it as it was.", stacklevel=1
+            )
+        return self._restore(found, may_lack=names_of(DataSettings, RuntimeSettings))
 
     def experiment(self, supplied: Supplied = None) -> Experiment:
         return self._restore(load_experiment(self.family) if self.family in FAMILIES else self._find(supplied))
@@ -103,14 +110,13 @@ class Blueprint:
             kind = type(_loaded(candidate))
             if kind.__name__ == self.class_name:
                 likeness[index] = _likeness(_source_of(kind), self.source)
-        if not likeness:
+        best = max(likeness, key=lambda index: likeness[index], default=None)
+        # Without a record of the file, as in format 1, a class of that name will do if it is the only one.
+        if best is None or not (any(likeness[best]) or (len(likeness) == 1 and not self.source)):
             file = f" ({Path(self.source['path']).name})" if self.source else ""
             raise UserError(
                 f"This run used its own experiment class, {self.class_name}: name its file{file} with --exp."
             )
-        best = max(likeness, key=lambda index: likeness[index])
-        if len(likeness) > 1 and not any(likeness[best]):
-            raise UserError(f"Several --exp files define {self.class_name}, and none is the one that this run used.")
         return _loaded(supplied[best])  # again, so that what it imports later are its own siblings
 
 

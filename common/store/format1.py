@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 Stored = dict[str, Any]
@@ -95,7 +96,7 @@ def _training(training: Stored, average: Stored, settings: Stored) -> Stored:
     learner = {
         "model": old["model"],
         "criterion": {},
-        "optimizers": {"by_position": old["optimizers"]},  # `name_optimizer_state` finishes this
+        "optimizers": {"by_position": old["optimizers"]},  # `finish_learner` finishes this
         "average": {"starting_statistics": old["starting_statistics"][0], "share": old["starting_statistics"][1]},
         "updates": old["updates"],
         "skipped": skipped,
@@ -110,10 +111,25 @@ def _training(training: Stored, average: Stored, settings: Stored) -> Stored:
     return training | {"learner": learner, "unvalidated": None, "batches_an_epoch": batches_an_epoch}
 
 
-def name_optimizer_state(stored: Stored, model: Any, lr_factor: Callable[[str], float]) -> Stored:
-    """Format 1 knew parameters by their place in its groups, so this part has to wait until there is a model."""
-    if "by_position" not in stored:
-        return stored
+def finish_learner(learner: Stored, model: Any, lr_factor: Callable[[str], float]) -> Stored:
+    """Format 1 knew tensors by their places, so this part has to wait until there is a model."""
+    if "by_position" not in learner["optimizers"]:
+        return learner
+    average = {key: vector[_places_of_norms(model)] for key, vector in learner["average"].items()}
+    return learner | {"optimizers": _by_name(learner["optimizers"], model, lr_factor), "average": average}
+
+
+def _places_of_norms(model: Any) -> torch.Tensor:
+    """Its vector of statistics held every floating-point buffer, each padded to 64 elements."""
+    places = []
+    for module in model.modules():
+        for buffer in module.buffers(recurse=False):
+            if buffer.is_floating_point():
+                places += [getattr(module, "track_running_stats", False)] * (-(-buffer.numel() // 64) * 64)
+    return torch.tensor(places, dtype=torch.bool)
+
+
+def _by_name(stored: Stored, model: Any, lr_factor: Callable[[str], float]) -> Stored:
     members = _groups(model, lr_factor, uses_muon=len(stored["by_position"]) == 2)
     by_name: Stored = {}
     for optimizer in stored["by_position"]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from common.detector import Detector
-from common.training.statistics import flatten, flatten_statistics, statistics_of
+from common.training.statistics import flatten, flatten_statistics, is_norm, statistics_of
 
 
 class MovingAverage:
@@ -14,12 +14,17 @@ class MovingAverage:
 
     After t batches a running statistic still holds (1 - momentum)^t of its starting value, which swamps small
     variances for some 200 steps and would make a short run look useless. That share is taken out, as Adam does.
+    Any other buffer is copied.
     """
 
     def __init__(self, model: Detector) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
         self.trained_weights: list[Tensor] = list(model.parameters())
         self.weights: list[Tensor] = list(self.model.parameters())
+        layers = zip(model.modules(), self.model.modules())
+        self.with_other_buffers = [
+            pair for pair in layers if not is_norm(pair[0]) and [*pair[0].buffers(recurse=False)]
+        ]
         self.statistics = flatten_statistics(self.model)
         self.starting_statistics = self.statistics.clone()
         self.starting_share = torch.ones_like(self.statistics)
@@ -33,6 +38,9 @@ class MovingAverage:
         self.starting_share *= self.retained_a_batch**batches
         of_the_data = (statistics - self.starting_share * self.starting_statistics) / (1 - self.starting_share)
         self.statistics.lerp_(of_the_data, 1 - decay)
+        for trained, averaged in self.with_other_buffers:
+            for name, buffer in trained.named_buffers(recurse=False):
+                setattr(averaged, name, buffer.detach().clone())
 
     def state_dict(self) -> dict[str, Tensor]:
         """All but the averaged model, which a checkpoint holds as its weights."""

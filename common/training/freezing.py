@@ -7,6 +7,7 @@ from common.detector import Detector
 from common.errors import UserError
 from common.experiment import Experiment
 from common.training.optimisers import named_parameters
+from common.training.statistics import is_norm
 
 
 def start_training(model: Detector, criterion: Any, experiment: Experiment) -> None:
@@ -29,5 +30,5 @@ def start_training(model: Detector, criterion: Any, experiment: Experiment) -> N
         learns = [parameter.requires_grad for parameter in module.parameters()]
         if learns and not any(learns):
             for layer in module.modules():
-                if getattr(layer, "track_running_stats", False):
+                if is_norm(layer):
                     layer.eval()

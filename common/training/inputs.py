@@ -59,9 +59,10 @@ def build_batches(records: list[Record], classes: list[str], experiment: Experim
     return Batches(augmenter, repeats, extract(Optimisation, values_of(experiment)), ranks.rank(), ranks.world_size())
 
 
-def batch_size_behind(batches_an_epoch: int, batches: Batches) -> int:
+def batch_size_behind(batches_an_epoch: int, data: TrainingData, experiment: Experiment) -> int:
     """In format 1 each rank took `batch_size` images. How many ranks there were shows in the length of an epoch."""
-    batch_size, items = batches.settings.batch_size, round(batches.repeats.sum())
+    batch_size = experiment.batch_size
+    items = round(repeat_factors(ImageSource(data.training, experiment), data.dataset.classes, experiment.repeat).sum())
     counts = (ranks.world_size(), *range(1, items + 1))
     fitting = (count for count in counts if math.ceil(items / (count * batch_size)) == batches_an_epoch)
     return next(fitting, 1) * batch_size

@@ -55,14 +55,12 @@ def train(
     changes = {**(overrides or {}), **settings} | ({} if data is None else {"data": data})
     plan = make_plan(experiment, changes, Path(out) if out else None, weights, resume, name)
     runtime = Runtime.choose(plan.experiment, trains=True)
-    with contextlib.ExitStack() as held:
-        with ranks.join(runtime.device):
-            leads = ranks.leads()
-            launch = Launch(plan, runtime, held, verbose and leads)
-            run, training_data = launch.train()
-            ranks.wait_for_all()
-        if leads:
+    with ranks.join(runtime.device), contextlib.ExitStack() as held:
+        launch = Launch(plan, runtime, held, verbose and ranks.leads())
+        run, training_data = launch.train()
+        if ranks.leads():
             launch.report(run, training_data)
+        ranks.wait_for_all()  # so that the run is whole on every rank
     return run
 
 
@@ -109,7 +107,7 @@ class Launch:
         """On best.pt, and the split that chose it."""
         experiment = self.plan.experiment
         self._say(messages.result(run, experiment))
-        share = experiment.batch_size // run.config.launches[-1]["world_size"]
+        share = experiment.batch_size // ranks.world_size()
         machine = {"device": str(self.runtime.device), "precision": self.runtime.precision, "cuda_graphs": False}
         predictor = Predictor.load(run.best, experiment, batch_size=share, **machine)
         evaluation = score_predictor(predictor, data.dataset, experiment.validate_on, data.leaked)
@@ -143,10 +141,8 @@ class Launch:
     def _restore_batch_size(self, last: Checkpoint, data: TrainingData) -> None:
         """A run of format 1 goes on with the batch that its ranks had between them."""
         if last.training.get("batches_an_epoch"):
-            batches = build_batches(data.training, data.dataset.classes, self.plan.experiment)
-            self.plan = self.plan.with_settings(
-                batch_size=batch_size_behind(last.training["batches_an_epoch"], batches)
-            )
+            batch_size = batch_size_behind(last.training["batches_an_epoch"], data, self.plan.experiment)
+            self.plan = self.plan.with_settings(batch_size=batch_size)
 
     def _initialise(self, model: Detector, start: Checkpoint | None, classes: list[str], census: BoxCensus) -> None:
         transfer = Transfer(start, model, classes) if start else None
@@ -156,6 +152,7 @@ class Launch:
         if transfer:
             transfer.apply()
             self._say(f"Weights: {self.plan.weights}. {transfer}")
+            self._say(messages.other_architecture(transfer.source, self.plan.experiment))
 
     def _record(self, run: Run, first_epoch: int) -> None:
         ranks.wait_for_all()

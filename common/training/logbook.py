@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 
 from torch.utils.tensorboard import SummaryWriter
 
@@ -13,7 +14,7 @@ from common.scoring.operating import DEFAULT_THRESHOLD
 from common.settings import Preprocessing
 from common.store import format1
 from common.store.blueprint import Blueprint
-from common.store.checkpoint import Checkpoint, load_checkpoint
+from common.store.checkpoint import Checkpoint
 from common.store.description import Description
 from common.training.inputs import TrainingData
 from common.training.messages import epoch_summary
@@ -52,13 +53,10 @@ class Logbook:
     def resume_from(self, last: Checkpoint) -> None:
         if last.training["data"] != self.fingerprint:
             raise UserError(f"The data changed since {self.run.last} was written. Start anew with --weights.")
-        state = last.training["learner"]
         try:
-            optimizers = format1.name_optimizer_state(
-                state["optimizers"], self.learner.model, self.experiment.lr_factor
-            )
-            self.learner.load_state_dict(state | {"optimizers": optimizers}, last.weights)
-        except (RuntimeError, KeyError, ValueError) as error:
+            state = format1.finish_learner(last.training["learner"], self.learner.model, self.experiment.lr_factor)
+            self.learner.load_state_dict(state, last.weights)
+        except (RuntimeError, LookupError, ValueError) as error:
             raise UserError(
                 f"{self.run.last} does not fit what the experiment now builds. Give --exp the copy in the run's "
                 "code/ folder, or start anew with --weights."
@@ -66,7 +64,9 @@ class Logbook:
         self.history = last.training["history"]
         self.unvalidated = last.training["unvalidated"]
         if ranks.leads() and self.run.best.exists():  # the file itself is what a later epoch has to beat
-            self.best_fitness = fitness(load_checkpoint(self.run.best).metrics)
+            self.best_fitness = fitness(self.run.metrics)
+        elif ranks.leads() and self.history:
+            warnings.warn(f"{self.run.best} is gone: it will hold the best of the epochs to come.", stacklevel=1)
 
     def __enter__(self) -> "Logbook":
         if ranks.leads():

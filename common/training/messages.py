@@ -6,10 +6,13 @@ from common import ranks
 from common.detector import Detector
 from common.experiment import Experiment
 from common.runtime import Runtime
+from common.store.blueprint import Blueprint
+from common.store.checkpoint import Checkpoint
 from common.training import parallel
 from common.training.inputs import TrainingData
 from common.training.plan import Plan
 from common.training.run import Line, Run
+from common.values import as_word
 
 
 def banner(plan: Plan, data: TrainingData, runtime: Runtime) -> str:
@@ -36,6 +39,14 @@ def banner(plan: Plan, data: TrainingData, runtime: Runtime) -> str:
     lines.append(f"Recipe:  {plan.name}, {height}×{width}, batch {experiment.batch_size}, {experiment.epochs} epochs")
     lines.append(f"Device:  {runtime}{_shares(experiment)}")
     return "\n".join(lines)
+
+
+def other_architecture(start: Checkpoint, experiment: Experiment) -> str | None:
+    """Why parts of the model may start afresh."""
+    ours = Blueprint.of_model(experiment).settings
+    theirs = start.description.model.settings if start.description.model else {}
+    words = [f"{key}={as_word(value)}" for key, value in theirs.items() if ours.get(key, value) != value]
+    return f"         That model was built with {' '.join(words)}." if words else None
 
 
 def frozen_summary(model: Detector) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 from common.errors import UserError
 from common.files import DEMO_DATA, write_atomically, write_json
 from common.store.blueprint import Blueprint
+from common.store.checkpoint import load_checkpoint
 from common.store.versions import FORMAT_VERSION, upgrade
 
 Line = dict[str, Any]  # an epoch's metrics
@@ -74,8 +75,8 @@ class Run:
 
     @property
     def metrics(self) -> Line:
-        """Those of the best epoch."""
-        return max(self.history, key=fitness)
+        """Those of best.pt."""
+        return load_checkpoint(self.best).metrics
 
     @property
     def finished(self) -> bool:

@@ -30,9 +30,15 @@ class RunningStatistics:
 
 
 def statistics_of(model: nn.Module) -> list[tuple[nn.Module, Tensor]]:
-    """Each floating-point buffer, with its layer."""
-    buffers = [(module, buffer) for module in model.modules() for buffer in module.buffers(recurse=False)]
+    """Each running mean and variance, with its layer."""
+    buffers = [
+        (module, buffer) for module in model.modules() if is_norm(module) for buffer in module.buffers(recurse=False)
+    ]
     return [(module, buffer) for module, buffer in buffers if buffer.is_floating_point()]
+
+
+def is_norm(module: nn.Module) -> bool:
+    return bool(getattr(module, "track_running_stats", False))
 
 
 def flatten_statistics(model: nn.Module) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from common.detector import Batch, Criterion, Detector
+from common.errors import UserError
 from common.experiment import Experiment
 from common.graphs import Accelerated
 from common.runtime import Runtime
@@ -43,7 +44,10 @@ class Objective(nn.Module):
         prompts = self.model.prompts(batch.targets, (images.shape[2], images.shape[3]))
         with self.runtime.autocast(), self.norm_context():
             outputs = self.run_model(images, *prompts)
-        return self.criterion(tree_map_only(Tensor, _in_fp32, outputs), batch)
+        losses = self.criterion(tree_map_only(Tensor, _in_fp32, outputs), batch)
+        if not isinstance(losses, dict) or not all(torch.is_tensor(x) and x.numel() == 1 for x in losses.values()):
+            raise UserError("A criterion must return a dict of named losses, each a tensor with one number.")
+        return {name: loss.reshape(()) for name, loss in losses.items()}
 
 
 class Learner:

@@ -4,16 +4,19 @@ import enum
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal, Optional
 
+import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from common.errors import UserError
 from common.overrides import describe, override, split_words
 from common.store.blueprint import Blueprint
-from common.values import as_word
+from common.values import as_word, to_primitive
 from ppfs.experiment import PPFSExperiment
 
 
@@ -109,3 +112,21 @@ def test_values_written_in_python_are_checked_too(settings):
 
 def test_help_lists_a_users_settings():
     assert "offset=-1.5                may be negative" in describe(Mine()) and "activation=GELU" in describe(Mine())
+
+
+def test_numpys_numbers_become_pythons():
+    experiment = PPFSExperiment(batch_size=np.int64(4), lr=np.float32(0.5))
+    assert (type(experiment.batch_size), type(experiment.lr)) == (int, float)
+
+
+@pytest.mark.parametrize(
+    "body", [{"epochs": 5}, {"epochs": 5, "__annotations__": {"epochs": int}}, {"loss_factor": id}]
+)
+def test_what_a_subclass_says_is_never_ignored(body):
+    with pytest.raises(UserError, match=next(iter(body))):
+        type("Forgetful", (PPFSExperiment,), body)()
+
+
+def test_objects_that_differ_are_stored_differently():
+    values = [partial(nn.LeakyReLU, 0.1), partial(nn.LeakyReLU, 0.2), nn.ELU(1), nn.ELU(2), torch.half, torch.float]
+    assert len({json.dumps(to_primitive(value)) for value in values}) == len(values)

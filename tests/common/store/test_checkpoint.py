@@ -136,3 +136,12 @@ def test_the_settings_of_every_format_open_whole(folder):
     """If this fails, users' files would too: raise the format version and add a migration. Leave tests/stored alone."""
     recipe = Run(folder).config.recipe
     assert recipe.settings.keys() == values_of(recipe.experiment()).keys()
+
+
+def test_a_namesake_from_another_file_is_refused_and_an_edit_is_mentioned(tmp_path):
+    make(tmp_path, {f"{mark}.py": f"MARK = '{mark}'\n{MINE}" for mark in "ab"})
+    checkpoint = checkpoint_of(load_experiment(tmp_path / "a.py"))
+    with pytest.raises(UserError, match=r"a\.py"):
+        checkpoint.build_model(tmp_path / "b.py")
+    with pytest.warns(UserWarning, match="has changed"):
+        checkpoint.build_model(make(tmp_path, {"a.py": f"MARK = 0\n{MINE}"}) / "a.py")

@@ -31,6 +31,7 @@ class Mine(PPFSExperiment):
     def build_model(self, num_classes):
         model = super().build_model(num_classes)
         model.backbone[0].activation = torch.nn.LeakyReLU(self.slope)
+        model.neck.register_buffer("table", torch.ones(70))
         return model
 
     def build_criterion(self):
@@ -60,7 +61,7 @@ def stored(tiny_data, tmp_path_factory):
     script = shutil.copy(Path(__file__).with_name("make_format_1.py"), folder)  # so that it imports the code beside it
     cases = [f"{name} {case}" for name, case in CASES.items()]
     subprocess.run([sys.executable, script, tiny_data, folder / "runs", *cases], cwd=folder, check=True)
-    assert finish(torchrun(2, script, tiny_data, folder / "runs", f"ranks ppfs {YOLO} batch_size=2", cwd=folder)) == 0
+    assert finish(torchrun(2, script, tiny_data, folder / "runs", f"ranks ppfs {YOLO} batch_size=3", cwd=folder)) == 0
     yield folder
     shutil.rmtree(folder)  # some gigabytes
 
@@ -98,14 +99,14 @@ def test_an_interrupted_run_ends_as_it_would_have(name, stored, monkeypatch):
     assert broken.history[0] == first_line and [line["epoch"] for line in broken.history] == [1, 2]
     assert broken.history[1]["lr"] == whole.history[1]["lr"]
     error = (weights(broken) - weights(whole)).norm() / (weights(whole) - halfway).norm()
-    print(name, error)
     assert error < (0.1 if name == "ffmde" else 0.02 if name == "rtdetr" else 0.002)  # Adam magnifies rounding
     assert read_json(broken.config_file)["format_version"] == 2 and broken.config.recipe.settings["batch_size"] == 4
 
 
 def test_a_run_of_two_ranks_goes_on_with_the_batch_that_they_had_between_them(stored):
-    whole, broken = Run(stored / "runs/ranks"), train(out=stored / "runs/ranks-interrupted", resume=True)
-    assert [run.config.recipe.settings["batch_size"] for run in (whole, broken)] == [2, 4]
+    whole, broken = Run(stored / "runs/ranks"), Run(stored / "runs/ranks-interrupted")
+    assert finish(torchrun(2, ROOT / "tools/train.py", "--out", broken.folder, "--resume")) == 0
+    assert [run.config.recipe.settings["batch_size"] for run in (whole, broken)] == [3, 6]
     assert broken.history[1]["lr"] == whole.history[1]["lr"]
     assert broken.history[1]["updates"] == load_checkpoint(whole.last).training["learner"]["updates"]
 

@@ -149,3 +149,9 @@ def test_a_mistake_in_the_experiment_leaves_no_folder(tiny_data, tmp_path):
     with pytest.raises(UserError, match="no parameter is named"):
         train(tiny("ppfs", "freeze=spine"), tiny_data, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_lost_best_checkpoint_is_mentioned_and_the_metrics_are_the_new_ones(run):
+    run.best.unlink()
+    with pytest.warns(UserWarning, match="best.pt is gone"):
+        assert train(out=run.folder, resume=True, epochs=2).metrics["epoch"] == 2

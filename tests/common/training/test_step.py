@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from common import graphs
 from common.errors import UserError
 from common.graphs import Accelerated
+from common.inference.network import deploy
+from common.layers import Unit, fold
 from common.store.experiment_files import EXPERIMENTS, load_experiment
 from common.training.muon import Muon, orthogonalise
 from common.training.schedule import Schedule
@@ -291,3 +293,43 @@ def test_a_failing_compiler_does_not_fail_the_run(monkeypatch):
     model, x = torch.nn.Linear(2, 2), torch.ones(2)
     with pytest.warns(UserWarning, match="without torch.compile"):
         assert Accelerated(model, compiled=True, graphs=False)(x).equal(model(x))
+
+
+class Awkward(Unit):
+    """As researchers write them: its own forward pass, a part in fp32, and buffers of all kinds."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.gate = torch.nn.Conv2d(outputs, outputs, 1)
+        for name, value in {"level": 0.0, "calls": 0, "mask": -math.inf}.items():
+            self.register_buffer(name, torch.tensor(value))
+
+    def forward(self, x):
+        x = super().forward(x)
+        if self.training:
+            self.level, self.calls = self.level + 1, self.calls + 1
+        with torch.autocast("cpu", enabled=False):
+            return (x * self.gate(x.float()).sigmoid()).to(x.dtype)
+
+
+def test_a_users_block_is_validated_as_it_was_trained():
+    learner = learner_for(subclass(tiny("ppfs", "precision=bf16"), build_neck_block=lambda _, __, *c: Awkward(*c)))
+    batch = random_batch(0, [1, 2])
+    for step in range(2):
+        update(learner, batch, step)
+    average = learner.average.model
+    assert (learner.skipped, average.neck.p3.level, average.neck.p3.calls) == (0, 2, 2)
+    average.neck.down3.norm = torch.nn.GroupNorm(4, average.neck.down3.norm.num_features)
+    assert_close(fold(average)(batch.images), average(batch.images), atol=2e-3, rtol=1e-3)
+    assert deploy(average, learner.runtime)(batch.pixels)[1].isfinite().all()
+
+
+def test_a_loss_may_have_the_shape_one_but_no_other():
+    def learner_with(extra):
+        base = tiny("ppfs")
+        criterion = lambda outputs, batch: base.build_criterion()(outputs, batch) | {"extra": extra}  # noqa: E731
+        return learner_for(subclass(base, build_criterion=lambda _: criterion))
+
+    assert update(learner_with(torch.ones(1)), random_batch(0, [1, 2]), 0)["extra"] == 1
+    with pytest.raises(UserError, match="one number"):
+        update(learner_with(torch.ones(2)), random_batch(0, [1, 2]), 0)

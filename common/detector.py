@@ -59,6 +59,7 @@ class Detector(nn.Module):
     """Takes RGB images (B, 3, H, W) in [0, 1], with sides that are multiples of 32."""
 
     nms_iou: float | None = None  # None for detectors that learn not to repeat themselves
+    max_boxes: int | None = None  # in an image, for detectors that have a fixed number of queries
 
     def prompts(self, targets: Targets, size: tuple[int, int]) -> tuple[Tensor, ...]:
         """Further inputs in training that are made from the labels. Steady shapes keep compiled graphs reusable."""

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from common.errors import UserError
 
@@ -15,14 +15,22 @@ LOCK = ".lock"
 DEMO_DATA = "demo-data"  # in the folder of a run that made its own
 
 
-def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
+def write_atomically(path: Path, content: bytes | memoryview | str, durable: bool = True) -> None:
+    with open_atomically(path, durable) as file:
+        file.write(content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content)
+
+
+@contextlib.contextmanager
+def open_atomically(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """The file gets its name only once it is whole. A `durable` one also outlasts a power cut, which takes longer."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            file.write(content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content)
+            yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Any earlier version of it is intact.") from error

@@ -7,6 +7,7 @@ The comment beside a setting is its entry in `--help`.
 import inspect
 import math
 import numbers
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import PurePath
@@ -94,9 +95,11 @@ class Postprocessing(Settings):
     """How the model's candidates become detections."""
 
     nms_iou: float | None = None  # drop a box that overlaps a better one by this; auto is 0.7, or no NMS for DETRs
+    max_detections: int | None = None  # in an image or tile; auto is 300, or twice the data's most boxes in one
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(self, "max_detections", "auto, or above 0", lambda value: value is None or value > 0)
         require(self, "nms_iou", "auto, or from 0 to 1", lambda value: value is None or 0 <= value <= 1)
 
 
@@ -109,12 +112,17 @@ class DataSettings(Settings):
     repeat: str = ""  # show rare classes more often: `auto`, or factors such as `Hole:2.3,Dent:1.5`
     validate_on: Literal["val", "test", "train"] = "val"  # the split that picks best.pt
     required_recall: float = 0.0  # each class's threshold has the best F1 among those with this recall
+    group: str = ""  # images whose names agree in what this pattern captures stay in one split, as in `coil(\d+)`
     split_seed: int = 0  # seeds the splits that we cut, apart from `seed` so that all seeds share them
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_non_negative(self, DataSettings)
         require(self, "required_recall", "at most 1", lambda value: value <= 1)
+        try:
+            re.compile(self.group)
+        except re.error as error:
+            raise UserError(f"group={self.group}: this is not a regular expression ({error}).") from None
 
 
 @dataclass(kw_only=True, frozen=True)

@@ -54,6 +54,7 @@ class DETR(Detector):
         self.neck = neck
         self.decoder = decoder
         self.denoising = denoising
+        self.max_boxes = decoder.queries
         decoder.label_embedding.requires_grad_(denoising > 0)  # only the noisy queries use it
 
     def forward(self, images: Tensor, *prompts: Tensor) -> Outputs:

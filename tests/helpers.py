@@ -115,6 +115,15 @@ def texture(seed, size=(40, 60)):
     return cv2.resize(coarse, size[::-1], interpolation=cv2.INTER_CUBIC)
 
 
+def photo(seed):
+    return cv2.resize(texture(seed, (64, 64)), (128, 128), interpolation=cv2.INTER_CUBIC)
+
+
+def labelled(images, labels=None):
+    """The images, each with a YOLO file of one box in its middle, unless `labels` has another."""
+    return images | {name.rpartition(".")[0] + ".txt": "0 .5 .5 .5 .5" for name in images} | (labels or {})
+
+
 def make(root, files):
     """Write a tree: text and bytes as they are, an array as an image, None as some 60×40 image."""
     for seed, (name, content) in enumerate(files.items()):

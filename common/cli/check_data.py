@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from common.overrides import override, split_words
 from common.store.experiment_files import load_experiment
 from common.text import table
 
-LISTED = {True: 50, False: 5}  # problems of a kind, by whether they are errors
+CAUSES_SHOWN = 6  # of errors
+NOTES_SHOWN = 3  # of a kind
+Problem = dict[str, Any]  # as in the JSON
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="where the pictures go (default: runs/check, then -2, -3, ...)"
     )
+    parser.add_argument("--save-labels", type=Path, metavar="FILE", help="write all splits as read, as one COCO file")
     parser.add_argument("--exp", metavar="FILE", help="whose augmentation to show (default: PPFS-YOLO's)")
-    add_settings(parser, "change the augmentation that is shown, such as mosaic=0 or tile=512")
+    add_settings(parser, "such as group=PATTERN; or mosaic=0 or tile=512, for the batch that is drawn")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -37,16 +41,26 @@ def main(arguments: argparse.Namespace) -> None:
     from common.data.audit import audit
     from common.data.images import write_image
     from common.data.readers import read_dataset
-    from common.data.splits import Twins
+    from common.data.twins import Twins, refuse_idle_group
 
     dataset = read_dataset(path)
-    twins = Twins.find(dataset)
+    twins = Twins.find(dataset, experiment.group)
+    refuse_idle_group(dataset, experiment.group)
     report = audit(dataset, twins)
-    print(_as_text(report).replace(f"{dataset.root}{os.sep}", ""))
     if arguments.json:
         write_json(arguments.json, report)
-    if errors := [problem for problem in dataset.problems if problem.fatal]:
-        raise UserError(f"{errors[0]}\nTraining refuses this data set until the {len(errors)} errors above are mended.")
+    errors = _by_cause([problem for problem in report["problems"] if problem["fatal"]])
+    # The first error is told last, as the command's own; the notes can wait until the errors are mended.
+    lines = _counts(report) + (_other_errors(errors[1:]) if errors else _notes(report["problems"]))
+    print("\n".join(lines).replace(f"{dataset.root}{os.sep}", ""))
+    if errors:
+        raise UserError(
+            f"{_told_once(errors[0])}\nTraining refuses this data set until it is mended; --json lists all."
+        )
+    if arguments.save_labels:
+        from common.data.coco_files import write_all_labels
+
+        write_all_labels(arguments.save_labels, dataset)
 
     from common.reports.sheets import batch_sheet, duplicates_sheet
     from common.training.inputs import build_batches
@@ -61,7 +75,7 @@ def main(arguments: argparse.Namespace) -> None:
                 print(f"Wrote {out / name}")
 
 
-def _as_text(report: dict[str, Any]) -> str:
+def _counts(report: dict[str, Any]) -> list[str]:
     splits = report["splits"]
     rows = [["", *splits, "width 5% / 50% / 95%", "height 5% / 50% / 95%"]]
     rows += [
@@ -75,16 +89,44 @@ def _as_text(report: dict[str, Any]) -> str:
     if "val" not in splits:
         lines.append("There is no val split: training will cut one, keeping duplicates together.")
     if duplicates := report["duplicates"]:
-        lines.append(f"{sum(map(len, duplicates))} images form {len(duplicates)} families of near-duplicates.")
+        lines.append(
+            f"{sum(map(len, duplicates))} images form {len(duplicates)} families of near-duplicates or groups."
+        )
     lines += [
         f"Leak: {own['leaked']} of the {own['images']} {name} images have a near-duplicate in an earlier split."
         for name, own in splits.items()
         if own["leaked"]
     ]
+    return lines
+
+
+def _by_cause(problems: list[Problem]) -> list[list[Problem]]:
+    """Problems are of one cause if their words are the same but for names and numbers."""
+    causes = defaultdict(list)
+    for problem in problems:
+        causes[problem["kind"], re.sub(r"'.*'|\S*[\d/\\]\S*|\S+\.\w+", "", problem["detail"])].append(problem)
+    return list(causes.values())
+
+
+def _told_once(cause: list[Problem]) -> str:
+    more = f" The same in {len(cause) - 1} more places." if len(cause) > 1 else ""
+    return f"{cause[0]['where']}: {cause[0]['detail']}{more}"
+
+
+def _other_errors(causes: list[list[Problem]]) -> list[str]:
+    lines = [f"ERROR: {_told_once(cause)}" for cause in causes[:CAUSES_SHOWN]]
+    if len(causes) > CAUSES_SHOWN:
+        lines.append(f"ERROR: and {len(causes) - CAUSES_SHOWN} more causes.")
+    return lines
+
+
+def _notes(problems: list[Problem]) -> list[str]:
     by_kind = defaultdict(list)
-    for problem in sorted(report["problems"], key=lambda problem: not problem["fatal"]):
-        by_kind[problem["fatal"], problem["kind"]].append(f"  {problem['where']}: {problem['detail']}")
-    for (fatal, kind), found in by_kind.items():
-        lines += [f"\n{'ERROR' if fatal else 'Note'}: {kind} ({len(found)})", *found[: LISTED[fatal]]]
-        lines += [f"  and {len(found) - LISTED[fatal]} more; --json lists them all"] * (len(found) > LISTED[fatal])
-    return "\n".join(lines if by_kind else [*lines, "No problems with labels or images were found."])
+    for problem in problems:
+        by_kind[problem["kind"]].append(f"  {problem['where']}: {problem['detail']}")
+    lines = []
+    for kind, found in by_kind.items():
+        lines += [f"\nNote: {kind} ({len(found)})", *found[:NOTES_SHOWN]]
+        if len(found) > NOTES_SHOWN:
+            lines.append(f"  and {len(found) - NOTES_SHOWN} more; --json lists them all")
+    return lines or ["No problems with labels or images were found."]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
 import time
@@ -46,7 +47,8 @@ def main(arguments: argparse.Namespace) -> int:
         if "yolo" in formats:
             write_atomically(out / "classes.txt", "".join(f"{name}\n" for name in predictor.classes))
         written = write_predictions(predictions, output_names(files), out, formats, predictor.category_ids)
-        unreadable = _follow(written, len(files))
+        with contextlib.closing(written):
+            unreadable = _follow(written, len(files))
     print(f"Wrote {out}" + (f". Unreadable files: {unreadable}." if unreadable else ""))
     return int(unreadable > 0)
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from common.data.records import Dataset, Problem, Record, class_key
-from common.data.splits import Twins
+from common.data.splits import classes_absent_from, has_defects_only_in_test, pooling_note
+from common.data.twins import Twins
 
 
 def audit(dataset: Dataset, twins: Twins) -> dict[str, Any]:
@@ -17,6 +18,9 @@ def audit(dataset: Dataset, twins: Twins) -> dict[str, Any]:
     records = list({record.path: record for split in dataset.splits.values() for record in split}.values())
     counts = _class_counts(records, dataset.classes)
     problems = [*dataset.problems, *_suspect_classes(counts, str(dataset.root)), *_conflicts(records, twins)]
+    problems += classes_absent_from(dataset, "val")
+    if has_defects_only_in_test(dataset):
+        problems.append(pooling_note(dataset))
     splits = {}
     for name, own in dataset.splits.items():
         earlier = twins.earlier_twins(dataset, name)

@@ -1,10 +1,13 @@
 """COCO's results and labels files, through which other detectors and other evaluators meet ours."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from common.boxes import iou
 from common.data.readers.files import read_json
 from common.data.records import Dataset, Detections, Record
 from common.errors import UserError
@@ -21,12 +24,23 @@ def write_results(path: Path, dataset: Dataset, records: list[Record], detection
 
 
 def write_labels(path: Path, dataset: Dataset, records: list[Record]) -> None:
-    images, annotations = [], list[dict[str, Any]]()
-    for record in records:
-        name = dataset.name_of(record)
-        images.append({"id": record.image_id, "file_name": name, "height": record.size[0], "width": record.size[1]})
+    """One split, under the ids by which results name its images."""
+    _write_coco(path, dataset, [(record, {"id": record.image_id}) for record in records])
+
+
+def write_all_labels(path: Path, dataset: Dataset) -> None:
+    """Every split as it was read. Images are numbered anew, since each split has ids of its own."""
+    records = [(record, name) for name, split in dataset.splits.items() for record in split]
+    _write_coco(path, dataset, [(record, {"id": n, "split": name}) for n, (record, name) in enumerate(records, 1)])
+
+
+def _write_coco(path: Path, dataset: Dataset, entries: list[tuple[Record, dict[str, Any]]]) -> None:
+    images = []
+    annotations: list[dict[str, Any]] = []
+    for record, entry in entries:
+        images.append(entry | {"file_name": dataset.name_of(record), "height": record.size[0], "width": record.size[1]})
         for box, label, crowd, area in zip(_as_xywh(record.boxes), record.labels, record.crowd, record.areas):
-            ids = {"id": len(annotations) + 1, "image_id": record.image_id, "category_id": dataset.category_ids[label]}
+            ids = {"id": len(annotations) + 1, "image_id": entry["id"], "category_id": dataset.category_ids[label]}
             annotations.append(ids | {"bbox": box, "area": float(area), "iscrowd": int(crowd)})
     categories = [{"id": number, "name": name} for number, name in zip(dataset.category_ids, dataset.classes)]
     write_json(path, {"info": {}, "images": images, "annotations": annotations, "categories": categories}, indent=None)
@@ -60,7 +74,27 @@ def read_results(path: Path, dataset: Dataset, records: list[Record]) -> list[De
     tables = [np.array(own).reshape(-1, 6) for own in found]
     if not all(np.isfinite(table).all() for table in tables):
         raise UserError(f"{path} holds a box or score that is not a finite number.")
-    return [Detections.of(table) for table in tables]
+    detections = [Detections.of(table) for table in tables]
+    _refuse_shifted_classes(path, dataset, records, detections)
+    return detections
+
+
+def _refuse_shifted_classes(path: Path, dataset: Dataset, records: list[Record], detections: list[Detections]) -> None:
+    """A file that counts its classes from 1 where the data counts from 0 shows it only if its last class is found."""
+    ids = np.array(dataset.category_ids)
+    shifts = Counter[int]()
+    for record, found in zip(records, detections):
+        if len(record.labels) and len(found.labels):
+            overlap = iou(torch.from_numpy(record.boxes[:, None]), torch.from_numpy(found.boxes)).numpy()
+            best = np.where(overlap >= 0.5, found.scores, -np.inf).argmax(1)
+            shifts.update((ids[found.labels[best]] - ids[record.labels])[overlap.max(1) >= 0.5].tolist())
+    used = {int(ids[label]) for found in detections for label in found.labels}
+    for shift, never_used in ((1, ids.min()), (-1, ids.max())):
+        if never_used not in used and shifts[shift] > max(2, 3 * shifts[0], shifts.total() / 2):
+            raise UserError(
+                f"{path}: its categories are all {'one higher' if shift > 0 else 'one lower'} than those of the boxes "
+                f"that they lie on. This data counts from {ids.min()}: renumber them, or give each class by its name."
+            )
 
 
 def _as_xywh(boxes: np.ndarray) -> list[list[float]]:

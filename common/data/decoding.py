@@ -1,4 +1,4 @@
-"""Image files to upright pixels, each kind through a library that reads it right. Training and prediction share this."""
+"""Image files to upright pixels, each kind through a library that reads it right. Training and prediction share it."""
 
 import contextlib
 import re
@@ -14,37 +14,10 @@ from PIL import ExifTags, Image
 
 from common.errors import UserError
 
-READABLE_SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".apng",
-    ".bmp",
-    ".dib",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".gif",
-}
-READABLE_SUFFIXES |= {".avif", ".jp2", ".j2k", ".jpx", ".pgm", ".ppm", ".pbm", ".pnm", ".tga"}
-# Images all the same, and so never passed over. Of a camera's raw file, a decoder would give only the preview.
-OTHER_SUFFIXES = {
-    ".heic",
-    ".heif",
-    ".jxl",
-    ".exr",
-    ".hdr",
-    ".dcm",
-    ".psd",
-    ".raw",
-    ".dng",
-    ".cr2",
-    ".cr3",
-    ".nef",
-    ".arw",
-}
+READABLE_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".bmp", ".dib", ".tif", ".tiff", ".webp"}
+READABLE_SUFFIXES |= {".gif", ".avif", ".jp2", ".j2k", ".jpx", ".pgm", ".ppm", ".pbm", ".pnm", ".tga"}
+RAW_SUFFIXES = {".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw"}  # a decoder would give only their previews
+OTHER_SUFFIXES = {".heic", ".heif", ".jxl", ".exr", ".hdr", ".dcm", ".psd", *RAW_SUFFIXES}  # refused, not passed over
 IMAGE_SUFFIXES = READABLE_SUFFIXES | OTHER_SUFFIXES
 MAX_PIXELS = 2 * (Image.MAX_IMAGE_PIXELS or 0)  # where Pillow refuses a header: 179 megapixels
 # What libjpeg says of sound files from webcams and phones. Any other warning means that pixels were made up.
@@ -134,8 +107,8 @@ def _orientation(image: Image.Image) -> int:
     exif = Image.Exif()
     with contextlib.suppress(Exception):  # broken metadata beside sound pixels
         exif.load(image.info["exif"])
-    orientation = exif.get(ExifTags.Base.Orientation)
-    return orientation if orientation in range(1, 9) else 1
+    orientation = exif.get(ExifTags.Base.Orientation, 1)
+    return int(orientation) if orientation in range(1, 9) else 1
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -153,10 +126,13 @@ def _decode_jpeg(path: Path) -> np.ndarray:
     try:
         return simplejpeg.decode_jpeg(content, strict=True)
     except ValueError as error:
-        if not HARMLESS_IN_JPEG.search(str(error)):
-            raise UnreadableImage(path, f"the image is truncated or damaged ({error}); replace or remove it.") from None
-    with Image.open(path) as image:
-        return np.asarray(image.convert("RGB"))
+        warning = str(error)
+    if HARMLESS_IN_JPEG.search(warning):
+        with Image.open(path) as image:
+            pixels = np.asarray(image.convert("RGB"))
+        if (pixels[-1, -16:] != 128).any():  # libjpeg tells only its first warning; where data runs out, it leaves grey
+            return pixels
+    raise UnreadableImage(path, f"the image is truncated or damaged ({warning}); replace or remove it.")
 
 
 def _decode_at_full_depth(path: Path) -> np.ndarray:

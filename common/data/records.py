@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,6 +75,13 @@ class Dataset:
 
     def name_of(self, record: Record) -> str:
         return Path(os.path.relpath(record.path, self.root)).as_posix()
+
+    def with_classes(self, names: Sequence[str]) -> "Dataset":
+        """With those of `names` that it lacks added after its own, under numbers that it does not use."""
+        added = [name for name, index in zip(names, match_classes(names, self.classes)) if index < 0]
+        first_free = max(self.category_ids, default=-1) + 1
+        ids = [*self.category_ids, *range(first_free, first_free + len(added))]
+        return replace(self, classes=[*self.classes, *added], category_ids=ids)
 
     def split(self, name: str) -> list[Record]:
         if not self.splits.get(name):

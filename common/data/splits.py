@@ -1,66 +1,60 @@
-"""Opening a data set for training or scoring: cutting the splits that it lacks, and knowing which images leak."""
+"""Opening a data set for training or scoring, and cutting the splits that it lacks."""
 
+import dataclasses
+import warnings
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from common.data.decoding import read_header
-from common.data.duplicates import find_duplicates
 from common.data.readers import read_dataset
 from common.data.readers.files import images_among, list_files
-from common.data.records import SPLITS, Dataset, Record
+from common.data.records import SPLITS, Dataset, Problem, Record
+from common.data.twins import Twins
 from common.errors import UserError
 from common.settings import DataSettings
 
-
-@dataclass
-class Twins:
-    """For each image file, the number of its family of near-duplicates and a digest of its pixels."""
-
-    near: dict[Path, int]
-    exact: dict[Path, str]
-    bit_depth: int | None = None  # learnt while decoding them: the bits that the 16-bit files among them use
-
-    @classmethod
-    def find(cls, dataset: Dataset) -> "Twins":
-        paths = list(dict.fromkeys(record.path for records in dataset.splits.values() for record in records))
-        if not paths:
-            return cls({}, {})
-        near, exact, bit_depth = find_duplicates(paths, dataset.problems)
-        return cls(dict(zip(paths, near.tolist())), dict(zip(paths, exact)), bit_depth)
-
-    def earlier_twins(self, dataset: Dataset, split: str) -> list[Record | None]:
-        """For each image of a split, a twin that training has seen, or (for test) that chose the checkpoint."""
-        earlier = [record for name in SPLITS[: SPLITS.index(split)] for record in dataset.splits.get(name, [])]
-        seen = {self.near[record.path]: record for record in reversed(earlier)}
-        return [seen.get(self.near[record.path]) for record in dataset.split(split)]
-
-    def leaked(self, dataset: Dataset, split: str) -> np.ndarray:
-        return np.array([twin is not None for twin in self.earlier_twins(dataset, split)])
+POOLED_SHARES = {"test": 0.2, "val": 0.2}  # such sets have few defects
 
 
 def open_dataset(path: Path, settings: DataSettings, cut: dict[str, list[str]] | None = None) -> tuple[Dataset, Twins]:
-    dataset, twins = read_checked(path)
+    dataset, twins = read_checked(path, settings.group)
     cut_splits(dataset, twins, settings, cut or {})
     return dataset, twins
 
 
-def read_checked(path: Path) -> tuple[Dataset, Twins]:
-    refuse_if_broken(dataset := read_dataset(path))
-    twins = Twins.find(dataset)
+def read_checked(path: Path, group: str = "") -> tuple[Dataset, Twins]:
+    dataset = read_dataset(path)
+    refuse_if_broken(dataset)
+    if has_defects_only_in_test(dataset):
+        dataset.problems.append(pooling_note(dataset))
+        dataset.splits = {"train": dataset.splits["train"] + dataset.splits["test"]}
+        dataset.held_out = POOLED_SHARES
+        for record in dataset.splits["train"]:
+            record.image_id = dataset.name_of(record)
+    twins = Twins.find(dataset, group, within_train="val" not in dataset.splits)
     refuse_if_broken(dataset)
     return dataset, twins
 
 
+def has_defects_only_in_test(dataset: Dataset) -> bool:
+    """As sets for anomaly detection have, such as MVTec AD."""
+    with_boxes = [name for name, records in dataset.splits.items() if any(len(record.labels) for record in records)]
+    return list(dataset.splits) == ["train", "test"] and with_boxes == ["test"]
+
+
+def pooling_note(dataset: Dataset) -> Problem:
+    detail = "only test has defects to learn from, so training pools all images and cuts its own val and test."
+    return Problem("splits cut anew", str(dataset.root), detail)
+
+
 def held_out_before(dataset: Dataset, twins: Twins, cut: dict[str, list[str]]) -> dict[str, set[Record]]:
     """The splits that an earlier run cut, if most of their images are here, under whatever names."""
-    records, found = dataset.splits.get("train", []), {}
+    found = {}
     for split, digests in cut.items():
         wanted = set(digests)
-        families = {twins.near[record.path] for record in records if twins.exact[record.path] in wanted}
-        members = {record for record in records if twins.near[record.path] in families}
+        members = {record for record in dataset.splits.get("train", []) if twins.exact[record.path] in wanted}
         if split not in dataset.splits and 2 * len(members) >= len(digests):
             found[split] = members
     return found
@@ -77,9 +71,11 @@ def cut_splits(dataset: Dataset, twins: Twins, settings: DataSettings, cut: dict
     total = len(dataset.splits.get("train", []))
     for name in dict.fromkeys([*earlier, *shares]):
         chosen = earlier.get(name) or _choose(dataset.splits["train"], twins, shares[name] * total, settings.split_seed)
+        if not chosen and not settings.group:
+            chosen = _last_by_name(dataset.splits["train"], twins, shares[name] * total)
         if not chosen:
             raise UserError(
-                f"Cannot cut a {name} split from {dataset.root}: it has too few distinct images with boxes. "
+                f"Cannot cut a {name} split from {dataset.root}: it has too few distinct images or groups with boxes. "
                 "Add a `val` folder, or pass validate_on=train."
             )
         dataset.splits[name] = [record for record in dataset.splits["train"] if record in chosen]
@@ -90,19 +86,48 @@ def cut_splits(dataset: Dataset, twins: Twins, settings: DataSettings, cut: dict
 
 def read_backgrounds(folder: Path, dataset: Dataset) -> list[Record]:
     """The folder's images, but for those that the data set has already: they may be held out, or have labels."""
-    if not (paths := images_among(list_files(folder))):
+    paths = images_among(list_files(folder))
+    if not paths:
         raise UserError(f"There are no images in the folder {folder}.")
-    known = [record.path for records in dataset.splits.values() for record in records]
-    families = find_duplicates(paths + known, dataset.problems).near
+    good = [Record.of(path, read_header(path).size) for path in paths]
+    known = [record for records in dataset.splits.values() for record in records]
+    together = dataclasses.replace(dataset, splits={"train": known, "val": good})
+    twins = Twins.find(together, within_train=False).earlier_twins(together, "val")
     refuse_if_broken(dataset)
-    taken = set(families[len(paths) :])
-    return [Record.of(path, read_header(path).size) for path, family in zip(paths, families) if family not in taken]
+    copies = [(record, twin) for record, twin in zip(good, twins) if twin]
+    if copies:
+        example = f"{copies[0][0].path.name} shows {dataset.name_of(copies[0][1])}"
+        share = f"{len(copies)} of the {len(good)} images in {folder}"
+        warnings.warn(f"{share} are left out, since the data set has them: {example}.", stacklevel=1)
+    return [record for record, twin in zip(good, twins) if not twin]
+
+
+def classes_absent_from(dataset: Dataset, split: str) -> list[Problem]:
+    """Of those that have boxes elsewhere."""
+    labels = {
+        name: {label for record in records for label in record.labels} for name, records in dataset.splits.items()
+    }
+    absent = set().union(*labels.values()) - labels[split] if split in labels else set()
+    detail = f"has no box in {split}, so it is not scored there, and its threshold is not calibrated."
+    return [
+        Problem(f"class absent from {split}", str(dataset.root), f"'{dataset.classes[n]}' {detail}")
+        for n in sorted(absent)
+    ]
 
 
 def refuse_if_broken(dataset: Dataset) -> None:
-    if fatal := sorted(str(problem) for problem in dataset.problems if problem.fatal):
+    fatal = sorted(str(problem) for problem in dataset.problems if problem.fatal)
+    if fatal:
         more = f"\ncheck_data lists this and {len(fatal) - 1} more." if len(fatal) > 1 else ""
         raise UserError(fatal[0] + more)
+
+
+def _last_by_name(records: list[Record], twins: Twins, wanted: float) -> set[Record]:
+    """Where one video or one scan joins all the images into a family, its end is the least like the rest."""
+    digests = {twins.exact[record.path] for record in sorted(records, key=lambda record: record.path)[-round(wanted) :]}
+    chosen = {record for record in records if twins.exact[record.path] in digests}
+    with_boxes = {record in chosen for record in records if len(record.labels)}
+    return chosen if wanted >= 1 and with_boxes == {True, False} else set()
 
 
 def _choose(records: list[Record], twins: Twins, wanted: float, seed: int) -> set[Record]:

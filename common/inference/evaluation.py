@@ -1,5 +1,6 @@
 """`evaluate`: detect on every image of a split exactly once, and score what was found."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from common.files import DEMO_DATA, require_path
 from common.inference.loading import open_network
 from common.inference.predictor import Predictor
 from common.overrides import override
-from common.scoring.matching import match
+from common.scoring.matching import detections_needed, match
 from common.scoring.metrics import score_curve
 from common.scoring.operating import DEFAULT_THRESHOLD, choose_thresholds
 from common.scoring.scores import full_report
@@ -61,20 +62,20 @@ def evaluate(
     if calibrate and (not weights or Path(weights).suffix.lower() == ".onnx"):
         raise UserError("--calibrate needs a checkpoint in --weights. Export it again afterwards.")
     if detections:
-        dataset, split, leaked = open_split(data, override(Experiment(), settings), split, good)
-        found = read_results(Path(detections), dataset, dataset.split(split))
-        return _scored(dataset, split, found, leaked, [DEFAULT_THRESHOLD] * len(dataset.classes))
+        return _evaluate_results(Path(detections), data, override(Experiment(), settings), split, good)
 
     assert weights is not None
-    wishes = {key: settings.pop(key) for key in ("required_recall",) if key in settings}
+    wishes: dict[str, Any] = {key: settings.pop(key) for key in ("required_recall", "group") if key in settings}
     network, checkpoint, batch_size = open_network(Path(weights), experiment, settings)
     predictor = Predictor(network, checkpoint.description, batch_size)
     data_settings = override(checkpoint.data, wishes)
     demo = Path(weights).parent / DEMO_DATA
     if data is None and not data_settings.data and demo.exists():
         data = demo
-    dataset, split, leaked = open_split(data, data_settings, split, good, checkpoint.cut)
-    if calibrate or data_settings != checkpoint.data:
+    dataset, split, leaked = open_split(data, data_settings, split, good, checkpoint)
+    if "max_detections" not in settings:
+        predictor.max_detections = max(predictor.max_detections, detections_needed(dataset.split(split)))
+    if calibrate or data_settings.required_recall != checkpoint.data.required_recall:
         predictor.thresholds = _thresholds_from_val(predictor, dataset, data_settings.required_recall)
     if calibrate:
         _calibrated(checkpoint, predictor.thresholds, data_settings.required_recall).save(Path(calibrate))
@@ -86,19 +87,24 @@ def open_split(
     settings: DataSettings,
     split: str | None = None,
     good: str | Path | None = None,
-    cut: dict[str, list[str]] | None = None,
+    checkpoint: Checkpoint | None = None,
+    whole: bool = False,
 ) -> tuple[Dataset, str, np.ndarray]:
-    """The data set, the split to score, and which of its images leak. `cut` is the model's, if there is a model."""
+    """The data set, the split to score, and which of its images leak.
+
+    A set in one piece is scored `whole` if so asked, or if a checkpoint held none of it out.
+    """
     if data is None and not settings.data:
         raise UserError("Name the data set with --data.")
-    dataset, twins = read_checked(require_path(settings.data if data is None else data, "data set"))
-    is_new_to_the_model = cut is not None and not held_out_before(dataset, twins, cut)
-    if not split and len(dataset.splits) == 1 and is_new_to_the_model:
+    dataset, twins = read_checked(require_path(settings.data if data is None else data, "data set"), settings.group)
+    cut = checkpoint.cut if checkpoint else {}
+    whole = whole or bool(checkpoint and not held_out_before(dataset, twins, cut))
+    if whole and not split and len(dataset.splits) == 1:
         split = next(iter(dataset.splits))
     else:
-        cut_splits(dataset, twins, settings, cut or {})
+        cut_splits(dataset, twins, settings, cut)
         split = split or ("val" if "val" in dataset.splits else settings.validate_on)
-    leaked = twins.leaked(dataset, split)
+    leaked = twins.leaked(dataset, split, checkpoint.trained_on if checkpoint else None)
     if good:
         good_parts = read_backgrounds(require_path(good, "folder"), dataset)
         for record in good_parts:
@@ -109,6 +115,8 @@ def open_split(
 
 
 def score_predictor(predictor: Predictor, dataset: Dataset, split: str, leaked: np.ndarray) -> Evaluation:
+    """A class that only the model has joins the data's, since its detections reject parts like any others."""
+    dataset = dataset.with_classes(predictor.classes)
     detections = detect_as(dataset.classes, predictor, dataset.split(split))
     known = match_classes(dataset.classes, predictor.classes)
     thresholds = [predictor.thresholds[label] if label >= 0 else DEFAULT_THRESHOLD for label in known]
@@ -140,6 +148,27 @@ def detect_in_shares(predictor: Predictor, records: Sequence[Record]) -> list[De
     return [next(shares[owner]) for owner in owners]
 
 
+def _evaluate_results(
+    path: Path, data: str | Path | None, settings: DataSettings, split: str | None, good: str | Path | None
+) -> Evaluation:
+    """Results on the val split that we would cut, as our own are, are scored there; others on the whole set."""
+    dataset, name, leaked = open_split(data, settings, split, good, whole=True)
+    found = read_results(path, dataset, dataset.split(name))
+    if not split and list(dataset.splits) == ["train"]:
+        with contextlib.suppress(UserError):  # no val can be cut, or the results reach beyond it
+            cut_dataset, cut_name, cut_leaked = open_split(data, settings, split, good)
+            on_val = read_results(path, cut_dataset, cut_dataset.split(cut_name))
+            if sum(len(each.labels) > 0 for each in on_val) > len(on_val) / 2:
+                dataset, name, leaked, found = cut_dataset, cut_name, cut_leaked, on_val
+    return _scored(dataset, name, found, leaked, [DEFAULT_THRESHOLD] * len(dataset.classes))
+
+
+def warn_of_missed_recall(reached: dict[str, float | None], required_recall: float) -> None:
+    for name, recall in reached.items():
+        if recall is not None and recall < required_recall:
+            warnings.warn(f"{name} reaches only {recall:.0%} recall in validation, at any threshold.", stacklevel=1)
+
+
 def _scored(
     dataset: Dataset, split: str, detections: list[Detections], leaked: np.ndarray, thresholds: list[float]
 ) -> Evaluation:
@@ -157,11 +186,7 @@ def _thresholds_from_val(predictor: Predictor, dataset: Dataset, required_recall
         if index < 0 or not matches[index].labelled.any():
             continue
         thresholds[label] = chosen[index]
-        reach = score_curve(matches[index]).recall[0]
-        if reach < required_recall:
-            warnings.warn(
-                f"{dataset.classes[index]} reaches only {reach:.0%} recall on val, at any threshold.", stacklevel=1
-            )
+        warn_of_missed_recall({dataset.classes[index]: score_curve(matches[index]).recall[0]}, required_recall)
     return thresholds
 
 

@@ -50,11 +50,25 @@ def export(
 
     network = network_of(start_session(content))
     with torch.no_grad():
-        difference = max(_difference(decoded(as_input(batch)), network(batch), size) for batch in (panels, panels[:1]))
+        differences = [_difference(decoded(as_input(batch)), network(batch), size) for batch in (panels, panels[:1])]
+    difference = float(np.max(differences))
     if not difference < TOLERANCE:
-        raise UserError(f"ONNX Runtime differs from PyTorch by {difference:.3g}, so nothing was written. Upgrade both.")
+        cause = f"ONNX Runtime differs from PyTorch by {difference:.3g}, so nothing was written."
+        if not _sensitivity(decoded, as_input(panels), size) < difference / 10:
+            raise UserError(
+                f"{cause} The model itself is numerically unstable: rounding its input changes its answers as much. "
+                "Train it for longer, or with a lower lr."
+            )
+        raise UserError(f"{cause} Upgrade both.")
     write_atomically(path, content)
     return Exported(path, size, difference)
+
+
+@torch.no_grad()
+def _sensitivity(decoded: Decoded, images: Tensor, size: tuple[int, int]) -> float:
+    """How far PyTorch is from itself when the input changes by about what one runtime's rounding does."""
+    noise = 1e-6 * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
+    return _difference(decoded(images), decoded(images + noise), size)
 
 
 def _panels(size: tuple[int, int]) -> Tensor:

@@ -47,7 +47,8 @@ def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> tuple[C
     settings = override(stored, {key: value for key, value in changes.items() if key not in (*fixed, "data")})
     preprocessing = extract(Preprocessing, values_of(settings))
     nms_iou = description.nms_iou if settings.nms_iou is None else settings.nms_iou
-    description = dataclasses.replace(description, preprocessing=preprocessing, nms_iou=nms_iou)
+    limit = settings.max_detections or description.max_detections
+    description = dataclasses.replace(description, preprocessing=preprocessing, nms_iou=nms_iou, max_detections=limit)
     return dataclasses.replace(checkpoint, description=description), settings
 
 

@@ -9,11 +9,11 @@ from common.detector import Detector
 from common.graphs import Accelerated
 from common.layers import fold
 from common.runtime import Runtime
+from common.scoring.matching import MAX_DETECTIONS
 from common.store.experiment_files import FAMILIES
 
 MIN_SCORE = 0.001
-MAX_CANDIDATES = 4000  # that reach NMS: a limit by count, never by the clock
-MAX_DETECTIONS = 300
+CANDIDATES = 4000  # that reach NMS for the usual number of detections: a limit by count, never by the clock
 CPU_BATCH_PIXELS = 16 * 224 * 224  # larger batches fall out of a CPU's cache
 GPU_BATCH_PIXELS = 16 * 640 * 640  # and gain nothing on a GPU, whose memory they may not fit
 
@@ -63,16 +63,19 @@ def batch_that_fits(at_most: int, size: tuple[int, int], on_gpu: bool) -> int:
     return min(at_most, max(1, pixels // (size[0] * size[1])))
 
 
-def select(boxes: Tensor, scores: Tensor, nms_iou: float | None, min_score: float = MIN_SCORE) -> list[Tensor]:
+def select(
+    boxes: Tensor, scores: Tensor, nms_iou: float | None, min_score: float = MIN_SCORE, limit: int = MAX_DETECTIONS
+) -> list[Tensor]:
     """For each image, rows of (x0, y0, x1, y1, score, class) on the host, best first. A box may repeat by class."""
     classes = scores.shape[-1]
+    candidates = max(CANDIDATES, CANDIDATES * limit // MAX_DETECTIONS)
     rows = []
     for image_boxes, image_scores in zip(boxes.cpu(), scores.flatten(1).cpu()):
         places = (image_scores >= min_score).nonzero()[:, 0]
         # Half precision makes many scores equal; a stable sort settles them the same way at any threshold.
-        places = places[image_scores[places].argsort(descending=True, stable=True)[:MAX_CANDIDATES]]
+        places = places[image_scores[places].argsort(descending=True, stable=True)[:candidates]]
         table = torch.column_stack([image_boxes[places // classes], image_scores[places], places % classes])
-        rows.append((table if nms_iou is None else table[_survivors(table, nms_iou)])[:MAX_DETECTIONS])
+        rows.append((table if nms_iou is None else table[_survivors(table, nms_iou)])[:limit])
     return rows
 
 

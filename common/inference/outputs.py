@@ -5,17 +5,20 @@ import csv
 import itertools
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator
+import types
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
-from common.data.images import encode_image, map_ahead
-from common.errors import UserError
+from common.data.images import encode_annotated, map_ahead
+from common.files import open_atomically, write_atomically
 from common.inference.predictor import Prediction
+from common.inference.videos import VideoWriter
 from common.text import spreadsheet_text
+
+Entry = dict[str, Any]  # of one image in predictions.json
 
 
 def output_names(files: list[Path]) -> dict[Path, Path]:
@@ -33,59 +36,72 @@ def output_names(files: list[Path]) -> dict[Path, Path]:
 
 def write_predictions(
     predictions: Iterable[Prediction], names: dict[Path, Path], out: Path, formats: Collection[str], ids: list[int]
-) -> Iterator[Prediction]:
-    """Passes the predictions on. However the stream ends, what was written so far is whole."""
+) -> Generator[Prediction, None, None]:
+    """Passes the predictions on. A file is whole or absent: after an interrupt, the listings hold what was done."""
 
     def write_own_files(prediction: Prediction) -> tuple[Prediction, np.ndarray | None]:
+        """Returns the picture too, if it is to go into a video."""
         frame, image = prediction.frame, prediction.image
         if image is None or frame.path is None:
             return prediction, None
         name = names[frame.path] if frame.number is None else names[frame.path] / f"{frame.number:06}"
         if "yolo" in formats:
-            _write(out / "labels" / f"{name}.txt", _yolo_rows(prediction, image).encode())
-        picture = prediction.draw() if "images" in formats else None
-        if picture is not None and frame.number is None:
-            _write(out / "images" / f"{name}.jpg", encode_image(picture, ".jpg"))
-            return prediction, None
-        return prediction, picture
+            write_atomically(out / "labels" / f"{name}.txt", _yolo_rows(prediction, image), durable=False)
+        if "images" in formats and not frame.rate:
+            write_atomically(out / "images" / f"{name}.jpg", encode_annotated(prediction.draw()), durable=False)
+        return prediction, prediction.draw() if "images" in formats and frame.rate else None
 
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as current_video:
-
-        def opened(name: str, encoding: str) -> Any:
-            return stack.enter_context((out / name).open("w", encoding=encoding, errors="backslashreplace", newline=""))
-
-        if "json" in formats:
-            (listing := opened("predictions.json", "utf-8")).write("[")
-            stack.callback(listing.write, "\n]\n")
-        if "csv" in formats:
-            sheet = csv.writer(opened("predictions.csv", "utf-8-sig"))  # the mark makes Excel read it as UTF-8
-            sheet.writerow(["file", "frame", "class", "score", "x0", "y0", "x1", "y1", "error"])
-        for index, (prediction, picture) in enumerate(map_ahead(write_own_files, predictions, ahead=4)):
-            entry, frame = _entry(prediction, ids), prediction.frame
-            if "json" in formats:
-                listing.write(("," if index else "") + "\n" + json.dumps(entry, ensure_ascii=False))
-            if "csv" in formats:
-                sheet.writerows(_csv_rows(entry))
+        listings = [stack.enter_context(listing(out)) for kind, listing in LISTINGS.items() if kind in formats]
+        for prediction, picture in map_ahead(write_own_files, predictions, ahead=4):
+            entry = _entry(prediction, ids)
+            for add in listings:
+                add(entry)
+            frame = prediction.frame
             if picture is not None and frame.path:
                 if frame.number == 0:
                     current_video.close()
-                    video = _open_video(out / "images" / f"{names[frame.path]}.mp4", frame.rate, picture)
-                    current_video.callback(video.release)
-                video.write(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
+                    video = VideoWriter(out / "images" / f"{names[frame.path]}.mp4", frame.rate, picture.shape)
+                    current_video.callback(video.close)
+                video.write(picture)
             yield prediction
 
 
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
+@contextlib.contextmanager
+def _listing(path: Path, start: str, ending: str) -> Iterator[Callable[[str], object]]:
+    """An interrupt keeps it, properly ended. A failure to write, here or elsewhere, leaves none."""
+    interrupt: BaseException | None = None
+    with open_atomically(path) as file:
+
+        def write(text: str) -> None:
+            file.write(text.encode("utf-8", "backslashreplace"))
+
+        write(start)
+        try:
+            yield write
+        except (KeyboardInterrupt, GeneratorExit) as error:
+            interrupt = error
+        write(ending)
+    if interrupt:
+        raise interrupt
 
 
-def _open_video(path: Path, rate: float, first: np.ndarray) -> cv2.VideoWriter:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    video = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), round(rate, 2) or 25, first.shape[1::-1])
-    if not video.isOpened():
-        raise UserError(f"Cannot write {path}. Leave the pictures out with --save json,csv.")
-    return video
+@contextlib.contextmanager
+def _json_listing(out: Path) -> Iterator[Callable[[Entry], object]]:
+    separators = itertools.chain(["\n"], itertools.repeat(",\n"))
+    with _listing(out / "predictions.json", "[", "\n]\n") as write:
+        yield lambda entry: write(next(separators) + json.dumps(entry, ensure_ascii=False))
+
+
+@contextlib.contextmanager
+def _csv_listing(out: Path) -> Iterator[Callable[[Entry], object]]:
+    heading = "\ufefffile,frame,class,score,x0,y0,x1,y1,error\r\n"  # the mark makes Excel read it as UTF-8
+    with _listing(out / "predictions.csv", heading, "") as write:
+        sheet = csv.writer(types.SimpleNamespace(write=write))
+        yield lambda entry: sheet.writerows(_csv_rows(entry))
+
+
+LISTINGS = {"json": _json_listing, "csv": _csv_listing}
 
 
 def _entry(prediction: Prediction, ids: list[int]) -> dict[str, Any]:

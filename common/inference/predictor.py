@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from common.errors import UserError
 from common.inference.loading import open_network
 from common.inference.network import MIN_SCORE, Network, select
 from common.inference.seams import merge_tiles
-from common.inference.sources import Frame, Source, frames
+from common.inference.sources import Colour, Frame, Source, frames
 from common.settings import Preprocessing
 from common.store.blueprint import Supplied
 from common.store.description import Description
@@ -26,13 +26,20 @@ from common.store.description import Description
 
 @dataclass
 class Prediction:
-    """What was found in one image, best first. If it could not be read, `error` says why and there are no boxes."""
+    """What was found in one image, best first. If it is unreadable, `error` says why and the rest raises."""
 
     frame: Frame
-    detections: Detections
     classes: list[str]
     image: np.ndarray | None = None  # (H, W, 3) RGB
     error: str | None = None
+    _detections: Detections | None = field(default=None, repr=False)
+
+    @property
+    def detections(self) -> Detections:
+        """An unreadable image must never pass for one without defects."""
+        if self._detections is None:
+            raise UserError(self.error)
+        return self._detections
 
     @property
     def boxes(self) -> np.ndarray:
@@ -91,6 +98,7 @@ class Predictor:
         self.network = network
         self.preprocessing = description.preprocessing
         self.nms_iou = description.nms_iou
+        self.max_detections = description.max_detections
         self.classes = description.classes
         self.category_ids = description.category_ids
         self.thresholds = list(description.thresholds)
@@ -105,21 +113,20 @@ class Predictor:
         network, checkpoint, batch_size = open_network(Path(weights), own, settings)
         return cls(network, checkpoint.description, batch_size)
 
-    def __call__(self, source: Source, threshold: float | None = None) -> Iterator[Prediction]:
-        """A prediction for each image or video frame, lazily and in order, at the stored thresholds by default."""
+    def __call__(self, source: Source, threshold: float | None = None, colour: Colour = None) -> Iterator[Prediction]:
+        """A prediction for each image or video frame, lazily and in order, at the stored thresholds by default.
+
+        `colour` says in which order a colour array has its channels: "rgb", or "bgr" as OpenCV gives them.
+        """
         if threshold is not None and not 0 <= threshold <= 1:
             raise UserError(f"The threshold must lie between 0 and 1, not {threshold}.")
         thresholds = self.thresholds if threshold is None else [threshold] * len(self.classes)
-        return self._stream(frames(source), thresholds)
+        return self._stream(frames(source, colour), thresholds)
 
     def all_detections(self, paths: Iterable[Path]) -> list[Detections]:
         """Everything down to the lowest score, as AP needs it."""
-        detections = []
-        for prediction in self._stream(map(Frame.of_file, paths), [0.0] * len(self.classes)):
-            if prediction.error:
-                raise UserError(prediction.error)
-            detections.append(prediction.detections)
-        return detections
+        stream = self._stream(map(Frame.of_file, paths), [0.0] * len(self.classes))
+        return [prediction.detections for prediction in stream]
 
     def _stream(self, inputs: Iterable[Frame], thresholds: list[float]) -> Iterator[Prediction]:
         # Faint pieces can take part in a merge, so tiles are thresholded only afterwards.
@@ -140,17 +147,17 @@ class Predictor:
                 return
             if batch:
                 candidates = self.network(torch.from_numpy(np.stack([view.pixels for view in batch])))
-                tables = select(*candidates, self.nms_iou, floor)
+                tables = select(*candidates, self.nms_iou, floor, self.max_detections)
                 results.extend(view.to_image(table.numpy()) for view, table in zip(batch, tables))
             while waiting and len(waiting[0][1]) <= len(results):
                 prediction, its_views = waiting.popleft()
                 if its_views:
                     rows = merge_tiles([results.popleft() for _ in its_views], [view.window for view in its_views])
-                    prediction.detections = Detections.of(rows).above(thresholds)
+                    prediction._detections = Detections.of(rows).above(thresholds)
                 yield prediction
 
     def _prepare(self, frame: Frame) -> tuple[Prediction, list[View]]:
-        prediction = Prediction(frame, Detections.of(np.empty((0, 6), np.float32)), self.classes)
+        prediction = Prediction(frame, self.classes)
         try:
             prediction.image = image = to_eight_bits(frame.read(), self.preprocessing.bit_depth)
         except UnreadableImage as error:

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from common.data.audit import families
 from common.data.draw import captioned, contact_sheet, draw_boxes
 from common.data.images import read_image
 from common.data.records import Dataset, Record
-from common.data.splits import Twins
+from common.data.twins import Twins
 from common.detector import Batch
 
 MAX_PAIRS = 48
@@ -15,7 +14,8 @@ MAX_PAIRS = 48
 def duplicates_sheet(dataset: Dataset, twins: Twins) -> np.ndarray | None:
     """Pairs side by side; those that cross splits come first."""
     split = {record: name for name, records in dataset.splits.items() for record in records}
-    pairs = [(family[0], family[-1]) for family in families(list(split), twins.near)]
+    by_path = {record.path: record for record in split}
+    pairs = [(by_path[a], by_path[b]) for a, b in twins.links]
     pairs.sort(key=lambda pair: split[pair[0]] == split[pair[1]])
 
     def picture(record: Record) -> np.ndarray:

@@ -16,8 +16,8 @@ def summary_lines(report: dict[str, Any]) -> list[str]:
     ]
     if report["leaked"]:
         lines.append(
-            f"Leak: {report['leaked']} of these images have a near-duplicate in an earlier split. On the "
-            f"{report['images'] - report['leaked']} unseen: mAP50 {scores('unseen_map50')}, "
+            f"Leak: {report['leaked']} of these images were trained on, or have a near-duplicate in an earlier split. "
+            f"On the {report['images'] - report['leaked']} unseen: mAP50 {scores('unseen_map50')}, "
             f"mAP50:95 {scores('unseen_map')}"
         )
     parts = report["inspection"]
@@ -34,7 +34,8 @@ def summary_lines(report: dict[str, Any]) -> list[str]:
 
 def class_rows(report: dict[str, Any]) -> list[tuple[Any, ...]]:
     rows: list[tuple[Any, ...]] = [("class", "labels", "AP50", "AP50:95", "threshold", "precision", "recall")]
-    for name, own in report["classes"].items():
-        ap50, ap, precision, recall = (percent(own[key]) for key in ("ap50", "ap", "precision", "recall"))
-        rows.append((name, own["labels"], ap50, ap, f"{own['threshold']:.3f}", precision, recall))
+    for name, scores in report["classes"].items():
+        ap50, ap, precision, recall = (percent(scores[key]) for key in ("ap50", "ap", "precision", "recall"))
+        threshold = f"{scores['threshold']:.3f}" if scores["calibrated"] else f"not calibrated: {scores['threshold']}"
+        rows.append((name, scores["labels"], ap50, ap, threshold, precision, recall))
     return rows

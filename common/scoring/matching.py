@@ -10,7 +10,8 @@ from common.data.records import Detections, Record
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 AREA_RANGES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
-MAX_DETECTIONS = 100  # of a class in an image
+MAX_DETECTIONS = 300  # that a detector gives for an image
+MAX_SCORED = 100  # of a class in an image, as in COCO
 MAX_PAIRS = 1 << 18  # compared at a time, which bounds the memory and stays in the cache
 
 
@@ -60,16 +61,23 @@ def match(records: Sequence[Record], detections: Sequence[Detections], num_class
     found = _Found(*_in_a_row(detections, "labels", "boxes", "scores"))
     by_class = np.argsort(found.classes.astype(np.int16), kind="stable")
     class_ends = np.bincount(found.classes, minlength=num_classes).cumsum()
+    most_of_a_class = max(np.bincount(record.labels[~record.crowd]).max(initial=0) for record in records)
+    cap = MAX_SCORED if most_of_a_class <= MAX_SCORED else 2 * most_of_a_class
     matches = []
     for number, rows in enumerate(np.split(by_class, class_ends[:-1])):
         # Equal scores stay in the order of their images, as in pycocotools.
         best_first = rows[np.argsort(-found.scores[rows], kind="stable")]
         ranks = _ranks(found.images[best_first])
-        within_cap = ranks < MAX_DETECTIONS
+        within_cap = ranks < cap
         class_found = _Found(*(column.take(best_first[within_cap], 0) for column in found))
         class_labels = _Labels(*(column[labels.classes == number] for column in labels))
         matches.append(_match_class(class_found, ranks[within_cap], class_labels, len(records)))
     return matches
+
+
+def detections_needed(records: Sequence[Record]) -> int:
+    """A cap that leaves room for every box of the fullest image, and for as many false ones."""
+    return max(MAX_DETECTIONS, 2 * max(len(record.labels) for record in records))
 
 
 def overlaps(found: np.ndarray, truth: np.ndarray, crowd: np.ndarray | bool = False) -> np.ndarray:

@@ -35,8 +35,8 @@ def average_precision(matches: list[ClassMatches], area: int = 0, weights: np.nd
     return np.array([precision_at_recall_points(own, area, weights).mean(1) for own in matches])
 
 
-def average_recall(matches: list[ClassMatches], area: int, limit: int) -> np.ndarray:
-    """(classes, 10), with at most `limit` detections of a class an image."""
+def average_recall(matches: list[ClassMatches], area: int, limit: float = np.inf) -> np.ndarray:
+    """(classes, 10), with at most `limit` detections of a class an image, beyond the cap that matching has."""
     found = [(own.hit[area] & (own.ranks[own.candidates] < limit)).sum(1) for own in matches]
     return np.array(found) / np.array([[own.labelled[area].sum() or np.nan] for own in matches])
 
@@ -54,8 +54,9 @@ def coco_summary(matches: list[ClassMatches]) -> dict[str, float | None]:
     return (
         {"map": mean(overall), "map50": mean(overall[:, 0]), "map75": mean(overall[:, 5])}
         | {f"map_{name}": mean(average_precision(matches, area)) for area, name in sizes}
-        | {f"mar{limit}": mean(average_recall(matches, 0, limit)) for limit in (1, 10, 100)}
-        | {f"mar_{name}": mean(average_recall(matches, area, 100)) for area, name in sizes}
+        | {f"mar{limit}": mean(average_recall(matches, 0, limit)) for limit in (1, 10)}
+        | {"mar100": mean(average_recall(matches, 0))}
+        | {f"mar_{name}": mean(average_recall(matches, area)) for area, name in sizes}
     )
 
 

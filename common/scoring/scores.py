@@ -8,7 +8,7 @@ import numpy as np
 from common.data.records import Dataset, Detections, Record
 from common.scoring.matching import ClassMatches, match
 from common.scoring.metrics import at_best_f1, average_precision, coco_summary, mean, score_curve
-from common.scoring.operating import inspect
+from common.scoring.operating import DEFAULT_THRESHOLD, inspect
 
 
 def score(
@@ -36,6 +36,7 @@ def per_class(
             "ap50": mean(ap[:1]),
             "ap": mean(ap),
             "threshold": threshold,
+            "calibrated": threshold != DEFAULT_THRESHOLD,
             "precision": mean(point.precision),
             "recall": mean(point.recall),
         }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +33,7 @@ class Checkpoint:
     cut: dict[str, list[str]] = field(default_factory=dict)  # digests of the images that we held out, by split
     metrics: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)  # what resuming needs; last.pt only
+    trained_on: np.ndarray | None = None  # by which it knows its training images: common/data/memory.py
 
     @property
     def data(self) -> DataSettings:
@@ -63,6 +65,7 @@ class Checkpoint:
             "cut": self.cut,
             "metrics": self.metrics,
             "training": self.training,
+            "trained_on": None if self.trained_on is None else torch.from_numpy(self.trained_on),
         }
         buffer = io.BytesIO()
         torch.save(stored, buffer)
@@ -85,7 +88,10 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         stored = upgrade(load_safely(path), "checkpoint", path)
         recipe = stored["experiment"] and Blueprint.from_stored(stored["experiment"])
         description = Description.from_stored(stored)
-        return Checkpoint(description, stored["weights"], recipe, stored["cut"], stored["metrics"], stored["training"])
+        trained_on = None if stored["trained_on"] is None else stored["trained_on"].numpy()
+        return Checkpoint(
+            description, stored["weights"], recipe, stored["cut"], stored["metrics"], stored["training"], trained_on
+        )
     except UserError:
         raise
     except Exception as error:  # a damaged file can fail in any way

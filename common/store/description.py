@@ -6,6 +6,7 @@ from typing import Any
 from common.data.images import FILL
 from common.detector import Detector
 from common.overrides import extract, values_of
+from common.scoring.matching import MAX_DETECTIONS
 from common.settings import Preprocessing
 from common.store.blueprint import Blueprint
 
@@ -18,6 +19,7 @@ class Description:
     classes: list[str]
     category_ids: list[int]  # each class's number in the data set's own files
     thresholds: list[float]  # for each class, chosen on validation
+    max_detections: int = MAX_DETECTIONS  # in an image or tile
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Description":
@@ -29,6 +31,7 @@ class Description:
             stored["classes"],
             stored["category_ids"],
             stored["thresholds"],
+            stored["max_detections"],
         )
 
     def for_model(self, model: Detector) -> "Description":
@@ -45,4 +48,5 @@ class Description:
             "classes": self.classes,
             "category_ids": self.category_ids,
             "thresholds": self.thresholds,
+            "max_detections": self.max_detections,
         }

@@ -35,10 +35,11 @@ class Inert:
 
 def read_foreign(path: Path, named: list[str]) -> ForeignModel:
     """`named` lists the classes and functions in the file that PyTorch's restricted loader does not know."""
-    stand_ins: list[Any] = [(type("Inert", (Inert,), {}), name) for name in named]
+    stand_ins: list[Any] = [(type(name.rpartition(".")[2], (Inert,), {}), name) for name in named]
     with torch.serialization.safe_globals(stand_ins):
         stored = load_safely(path)
     model = stored.get("ema") or stored["model"]
+    _refuse_other_layers(path, model)
     size = (stored.get("train_args") or {}).get("imgsz", 640)
     size = max(size) if isinstance(size, list | tuple) else size
     classes = [str(model.names[index]) for index in range(len(model.names))]
@@ -60,6 +61,18 @@ def adopt(foreign: ForeignModel) -> tuple[Description, dict[str, Tensor]]:
             thresholds = [DEFAULT_THRESHOLD] * count
             return Description(model, preprocessing, None, foreign.classes, [*range(count)], thresholds), weights
     raise UserError(f"{foreign.path} is not a detector that we can load.")
+
+
+def _refuse_other_layers(path: Path, module: Any) -> None:
+    """Tensors do not show these, so such a model would load without complaint, and compute something else."""
+    children = {name: child for name, child in module._modules.items() if child is not None}
+    activation = type(children["act"]).__name__ if "act" in children else "SiLU"
+    if activation not in ("SiLU", "Identity"):
+        raise UserError(f"{path} was trained with {activation} activations, where our YOLOs have SiLU.")
+    if type(module).__name__ == "BatchNorm2d" and module.eps != 1e-3:
+        raise UserError(f"{path} has a BatchNorm epsilon of {module.eps}, where our YOLOs have 0.001.")
+    for child in children.values():
+        _refuse_other_layers(path, child)
 
 
 def _tensors(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:

@@ -26,14 +26,21 @@ MODEL_SETTINGS = {
     },
 }
 # What format 1 did where it had no setting.
-ADDED_TO_ALL: Stored = {"nms_iou": None, "patience": 0, "freeze": "", "sync_batchnorm": None}
+ADDED_TO_ALL: Stored = {
+    "nms_iou": None,
+    "max_detections": None,
+    "group": "",
+    "patience": 0,
+    "freeze": "",
+    "sync_batchnorm": None,
+}
 ADDED_TO_ALL |= {"quarter_turns": 0.0, "rotation": 0.0, "blur": 0.0, "noise": 0.0}
 ADDED_TO_MODELS = {"ppfs": {"backbone": ""}, "ffmde": {"backbone": ""}}
 ADDED_TO_RECIPES: dict[str, Stored] = {
     "ppfs": {"pretrained": "", "box_weight": 7.5, "class_weight": 0.5, "dfl_weight": 1.5},
     "ffmde": {"class_weight": 1.0, "l1_weight": 5.0, "giou_weight": 2.0},
 }
-NOT_OF_A_MODEL = {"data", "backgrounds", "repeat", "validate_on", "required_recall", "split_seed"}
+NOT_OF_A_MODEL = {"data", "backgrounds", "repeat", "validate_on", "required_recall", "group", "split_seed"}
 NOT_OF_A_MODEL |= {"device", "precision", "workers", "cache_gb", "sync_batchnorm", "compile", "cuda_graphs"}
 
 
@@ -43,7 +50,7 @@ def config(stored: Stored) -> Stored:
 
 
 def export(stored: Stored) -> Stored:
-    return stored | {"model": None}
+    return stored | {"model": None, "max_detections": 300}
 
 
 def checkpoint(stored: Stored) -> Stored:
@@ -57,6 +64,8 @@ def checkpoint(stored: Stored) -> Stored:
         "model": _model(experiment),
         "preprocessing": preprocessing | {"size": [side, side] if isinstance(side, int) else side},
         "nms_iou": 0.7 if has_nms else None,
+        "max_detections": 300,
+        "trained_on": None,
         "category_ids": stored["category_ids"] or list(range(len(stored["classes"]))),
         "thresholds": stored["thresholds"] or [0.25] * len(stored["classes"]),
         "training": stored["training"] and _training(stored["training"], stored["weights"], settings),

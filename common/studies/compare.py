@@ -19,6 +19,7 @@ from common.inference.loading import open_network, with_settings
 from common.inference.predictor import Predictor
 from common.overrides import override
 from common.runtime import Runtime
+from common.scoring.matching import detections_needed
 from common.store.blueprint import Supplied
 from common.store.checkpoint import load_checkpoint
 from common.studies import comparison_charts, comparison_tables
@@ -93,6 +94,8 @@ def compare(
     split = split or ("test" if "test" in dataset.splits else "val")
     records = dataset.split(split)
     leaked = twins.leaked(dataset, split)
+    for run in runs:
+        leaked |= twins.leaked(dataset, split, load_checkpoint(run.best).trained_on)
 
     entries, departures = name_rows(configs, papers_table)
     for entry, group in zip(entries, groups):
@@ -126,6 +129,7 @@ def _add_run(entry: Entry, run: Run, dataset: Dataset, split: str, supplied: Sup
         entry.costs = model_size(checkpoint.build_model(supplied), settings.size)
         entry.costs |= latency(network, settings.size, Runtime.choose(settings), seconds=0.5)
     predictor = Predictor(network, checkpoint.description, batch_size)
+    predictor.max_detections = max(predictor.max_detections, detections_needed(dataset.split(split)))
     entry.detections.append(detect_as(dataset.classes, predictor, dataset.split(split)))
 
 

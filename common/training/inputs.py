@@ -13,12 +13,14 @@ from common.data.augment import Augmenter
 from common.data.loader import Batches, repeat_factors
 from common.data.records import Dataset, Record
 from common.data.source import ImageSource
-from common.data.splits import open_dataset, read_backgrounds
+from common.data.splits import classes_absent_from, open_dataset, read_backgrounds
+from common.data.twins import refuse_idle_group
 from common.errors import UserError
 from common.experiment import Experiment
 from common.overrides import extract, values_of
 from common.settings import Augmentation, DataSettings, Optimisation
 from common.store.blueprint import Blueprint
+from common.store.checkpoint import Checkpoint
 from common.store.experiment_files import file_behind
 
 
@@ -29,10 +31,14 @@ class TrainingData:
     validation: list[Record]
     leaked: np.ndarray  # for each validation image
     bit_depth: int | None  # that its 16-bit files use
+    trained_on: np.ndarray  # for the checkpoint to know them by
 
     @classmethod
-    def read(cls, path: Path, settings: DataSettings, cut: dict[str, list[str]]) -> "TrainingData":
-        dataset, twins = open_dataset(path, settings, cut)
+    def read(cls, path: Path, settings: DataSettings, earlier: Checkpoint | None) -> "TrainingData":
+        """`earlier` is the checkpoint that the run starts or goes on from."""
+        dataset, twins = open_dataset(path, settings, earlier.cut if earlier else {})
+        refuse_idle_group(dataset, settings.group)
+        dataset.problems += classes_absent_from(dataset, settings.validate_on)
         for split in dict.fromkeys(("train", settings.validate_on)):
             if not any((~record.crowd).any() for record in dataset.split(split)):
                 raise UserError(f"The {split} split of {dataset.root} has no boxes. check_data shows what was found.")
@@ -40,7 +46,10 @@ class TrainingData:
         if settings.backgrounds:
             training += read_backgrounds(Path(settings.backgrounds), dataset)
         leaked = twins.leaked(dataset, settings.validate_on)
-        return cls(dataset, training, dataset.split(settings.validate_on), leaked, twins.bit_depth)
+        trained_on = twins.remember(dataset.split("train"))
+        if earlier and earlier.trained_on is not None:
+            trained_on = np.unique(np.concatenate([earlier.trained_on, trained_on]), axis=0)
+        return cls(dataset, training, dataset.split(settings.validate_on), leaked, twins.bit_depth, trained_on)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(ascii(self.dataset.classes).encode())

@@ -16,7 +16,7 @@ from common.detector import BoxCensus, Detector
 from common.errors import UserError
 from common.experiment import Experiment
 from common.files import hold, new_folder
-from common.inference.evaluation import score_predictor
+from common.inference.evaluation import score_predictor, warn_of_missed_recall
 from common.inference.predictor import Predictor
 from common.reports.page import write_report
 from common.runtime import Runtime
@@ -91,6 +91,7 @@ class Launch:
             self._initialise(model, start, data.dataset.classes, batches.source.census())
         learner = Learner(model, experiment, Schedule(experiment, batches.per_epoch), self.runtime)
         self._say(messages.frozen_summary(model))
+        self._say(messages.too_few_candidates(model, batches.source))
 
         run = run or self._take_folder()  # only now, so that a mistake above leaves nothing behind
         logbook = Logbook(run, experiment, learner, data, self.verbose)
@@ -111,6 +112,8 @@ class Launch:
         machine = {"device": str(self.runtime.device), "precision": self.runtime.precision, "cuda_graphs": False}
         predictor = Predictor.load(run.best, experiment, batch_size=share, **machine)
         evaluation = score_predictor(predictor, data.dataset, experiment.validate_on, data.leaked)
+        recalls = {name: scores["recall"] for name, scores in evaluation.metrics["classes"].items()}
+        warn_of_missed_recall(recalls, experiment.required_recall)
         notes = ["The checkpoint and its thresholds were chosen on this split, so its scores are a little optimistic."]
         if self.plan.demo:
             notes.insert(0, "DEMO: synthetic defects and a short schedule. These scores say nothing about real data.")
@@ -134,7 +137,7 @@ class Launch:
         """This also settles the settings that depend on the data."""
         experiment = self.plan.experiment
         path = _demo_data(run) if run and self.plan.demo else Path(experiment.data)
-        data = TrainingData.read(path, experiment, earlier.cut if earlier else {})
+        data = TrainingData.read(path, experiment, earlier)
         self.plan = self.plan.with_settings(bit_depth=experiment.bit_depth or data.bit_depth)
         return data
 

@@ -10,6 +10,7 @@ from common import ranks
 from common.errors import UserError
 from common.experiment import Experiment
 from common.overrides import extract, values_of
+from common.scoring.matching import detections_needed
 from common.scoring.operating import DEFAULT_THRESHOLD
 from common.settings import Preprocessing
 from common.store import format1
@@ -32,6 +33,7 @@ class Logbook:
         self.verbose = verbose
         self.recipe = Blueprint.of_experiment(experiment)
         self.cut = data.dataset.cut
+        self.trained_on = data.trained_on
         self.fingerprint = data.fingerprint()
         self.description = Description(
             model=Blueprint.of_model(experiment),
@@ -40,6 +42,7 @@ class Logbook:
             classes=data.dataset.classes,
             category_ids=data.dataset.category_ids,
             thresholds=[DEFAULT_THRESHOLD] * len(data.dataset.classes),
+            max_detections=experiment.max_detections or detections_needed(data.training + data.validation),
         )
         self.history: list[Line] = []
         self.unvalidated: Line | None = None  # of an epoch that has been trained, but not yet scored
@@ -104,7 +107,8 @@ class Logbook:
             print(epoch_summary(line, self.experiment.epochs, is_best), flush=True)
 
     def _checkpoint(self, line: Line) -> Checkpoint:
-        return Checkpoint(self.description, self.learner.average.model.state_dict(), self.recipe, self.cut, line)
+        weights = self.learner.average.model.state_dict()
+        return Checkpoint(self.description, weights, self.recipe, self.cut, line, trained_on=self.trained_on)
 
     def _save_last(self, checkpoint: Checkpoint) -> None:
         training = {

@@ -2,7 +2,10 @@
 
 from collections import Counter
 
+import numpy as np
+
 from common import ranks
+from common.data.source import ImageSource
 from common.detector import Detector
 from common.experiment import Experiment
 from common.runtime import Runtime
@@ -13,6 +16,8 @@ from common.training.inputs import TrainingData
 from common.training.plan import Plan
 from common.training.run import Line, Run
 from common.values import as_word
+
+SPELT_OUT = ("size mismatch", "class absent", "splits cut anew", "classes from", "own class list")  # kinds of note
 
 
 def banner(plan: Plan, data: TrainingData, runtime: Runtime) -> str:
@@ -29,7 +34,7 @@ def banner(plan: Plan, data: TrainingData, runtime: Runtime) -> str:
     notes = Counter(problem.kind for problem in dataset.problems)
     if notes:
         lines.append(f"Notes:   {', '.join(f'{kind} ({count})' for kind, count in notes.items())}; see check_data")
-        lines += [f"         {problem}" for problem in dataset.problems if problem.kind == "size mismatch"][:3]
+        lines += [f"         {problem}" for problem in dataset.problems if problem.kind.startswith(SPELT_OUT)][:4]
     if data.leaked.any():
         lines.append(
             f"Leak:    {data.leaked.sum()} of the {len(data.validation)} {split} images have a near-duplicate in "
@@ -53,6 +58,15 @@ def frozen_summary(model: Detector) -> str | None:
     frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
     total = sum(parameter.numel() for parameter in model.parameters())
     return f"Frozen:  {frozen:,} of {total:,} parameters, with their BatchNorm statistics" if frozen else None
+
+
+def too_few_candidates(model: Detector, source: ImageSource) -> str | None:
+    most = int(np.diff(source.row_starts).max())
+    if model.max_boxes is None or most <= model.max_boxes:
+        return None
+    return (
+        f"Crowded: an image has {most} boxes, but the model can find only {model.max_boxes}. Raise `queries`, or tile."
+    )
 
 
 def epoch_summary(line: Line, epochs: int, is_best: bool) -> str:

@@ -32,6 +32,13 @@ def test_other_networks_are_refused(foreign, extra, cause):
         adopt(foreign)
 
 
+def test_another_activation_is_refused_since_tensors_do_not_show_it(tmp_path):
+    model = torch.nn.Sequential(torch.nn.ModuleDict({"conv": torch.nn.Conv2d(3, 4, 1), "act": torch.nn.ReLU()}))
+    torch.save({"model": model, "train_args": {}}, tmp_path / "relu.pt")
+    with pytest.raises(UserError, match="ReLU activations"):
+        load_checkpoint(tmp_path / "relu.pt")
+
+
 def test_fine_tuning_keeps_known_classes_by_name_and_says_what_is_new(real_data):
     source, model = load_checkpoint(real_data("peer-yolo12n-neu.pt")), tiny("ppfs").build_model(2)
     transfer = Transfer(source, model, ["dent", "Pitted Surface"])

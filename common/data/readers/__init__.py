@@ -103,7 +103,8 @@ def _read_labels(
     pairs = pair_labels(images, labels, root, problems)
     masks = MaskReader()
     parse = {"VOC": parse_voc, "LabelMe": parse_labelme, "masks": masks.parse}[layout]
-    annotated = read_label_files(arrange(pairs, files, root, problems), pairs, parse, problems)
+    splits = arrange(pairs, files, root, problems, good_folders=layout == "masks")
+    annotated = read_label_files(splits, pairs, parse, problems)
     if layout == "masks":
         masks.name_classes(annotated, root, files, problems)
     return layout, annotated, {}

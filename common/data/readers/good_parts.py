@@ -1,16 +1,17 @@
-"""An image is a good part only if nothing suggests that it has labels: a defect taken for sound teaches the opposite."""
+"""An image is a good part only if nothing suggests that it has labels: a missed defect teaches the opposite."""
 
 import contextlib
+import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
 from common.data.readers.coco import coco_documents
 from common.data.readers.files import read_bytes, says_good, split_of, with_suffix
 from common.data.readers.labelme import parse_labelme
-from common.data.readers.labels import Annotated
+from common.data.readers.labels import Annotated, Annotation
 from common.data.readers.masks import MaskReader
 from common.data.readers.other_formats import OPAQUE_SUFFIXES, describe, recognise_format
 from common.data.readers.pairing import loosely, subject
@@ -52,7 +53,7 @@ def doubt_good_parts(
     if unlabelled:
         ours = read.union(*candidates.values())
         found += _in_unread_files(unlabelled, [path for path in files if path not in ours])
-        found += _in_class_folders(unlabelled, {label.name for _, each in pairs for label in each.labels})
+        found += _in_class_folders(unlabelled, pairs)
     problems += found
 
 
@@ -107,9 +108,11 @@ def _names_with_labels(path: Path) -> list[str]:
     return [loosely(word) for word in re.split(r"""["'/\\,;<>\t\r\n]+""", unquote(path.read_text("utf-8", "replace")))]
 
 
-def _in_class_folders(unlabelled: list[Path], classes: Collection[str]) -> Iterator[Problem]:
-    keys = {class_key(name) for name in classes if not says_good(name)}
+def _in_class_folders(unlabelled: list[Path], pairs: list[tuple[Path, Annotation]]) -> Iterator[Problem]:
+    """A folder that holds every image names the data set, not a class."""
+    keys = {class_key(label.name) for _, each in pairs for label in each.labels if not says_good(label.name)}
+    shared = len(Path(os.path.commonpath([image.parent for image, _ in pairs])).parts)
     for image in unlabelled:
-        if keys & {class_key(folder) for folder in image.parts[-3:-1]}:
+        if keys & {class_key(folder) for folder in image.parts[shared:-1]}:
             detail = f"it lies in the folder of a class of defect, but has no label. {IF_GOOD}"
             yield Problem("missing label in a class", str(image), detail, fatal=True)

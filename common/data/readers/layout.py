@@ -34,8 +34,13 @@ def split_lists(files: list[Path], images: list[Path]) -> dict[str, Path]:
     return lists
 
 
-def arrange(pairs: dict[Path, Path | None], files: list[Path], root: Path, problems: list[Problem]) -> Layout:
-    """By list files where there are any, else by folder names; what neither places is training data."""
+def arrange(
+    pairs: dict[Path, Path | None], files: list[Path], root: Path, problems: list[Problem], good_folders: bool = False
+) -> Layout:
+    """By list files where there are any, else by folder names; what neither places is training data.
+
+    Sets of masks keep their good parts, which have none, in `good_folders`.
+    """
     labelled_folders = {image.parent for image, label in pairs.items() if label}
     labelled_tops = {folder.parts[: len(root.parts) + 1] for folder in labelled_folders}
 
@@ -43,7 +48,7 @@ def arrange(pairs: dict[Path, Path | None], files: list[Path], root: Path, probl
     def belongs(folder: Path) -> bool:  # a preview beside the README does not, nor another tool's `runs/train`
         top = folder.parts[: len(root.parts) + 1]
         named = [part for part in folder.parts[len(root.parts) :] if part.lower() in ROLE_WORDS or split_named(part)]
-        if any(map(says_good, folder.parts[len(root.parts) :])):
+        if good_folders and any(map(says_good, folder.parts[len(root.parts) :])):
             return True
         return folder in labelled_folders or bool(named) and (top in labelled_tops or top[-1] == named[0])
 

@@ -73,7 +73,7 @@ def _has_specks(values: np.ndarray, distinct: list[int]) -> bool:
     if not 2 < len(distinct) <= MAX_CLASS_VALUES:
         return len(distinct) > MAX_CLASS_VALUES
     solid = [cv2.erode((values == value).astype(np.uint8), np.ones((2, 2), np.uint8)).any() for value in distinct]
-    return max(distinct) > 127 * GREY and sum(solid) <= len(distinct) / 2
+    return max(distinct) > 127 * GREY and bool(np.mean(solid) <= 0.5)
 
 
 def _regions(marked: np.ndarray, path: Path) -> list[Label]:
@@ -102,7 +102,7 @@ def _telling_folder(image: Path, root: Path) -> str:
 
 def _names_of_values(values: list[int], files: list[Path]) -> dict[int, str]:
     """From CVAT's labelmap.txt, by colour; or from a list of classes, by the value or its place in VOC's palette."""
-    named = {}
+    named: dict[int, str] = {}
     for path in files:
         if path.name.lower() == "labelmap.txt":
             rows = (re.match(r"([^#:]+):(\d+),(\d+),(\d+)", line) for _, line in read_lines(path))

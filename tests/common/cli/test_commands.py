@@ -18,7 +18,7 @@ from common.store.checkpoint import load_checkpoint
 from common.store.experiment_files import load_experiment
 from common.studies.costs import model_size
 from ffmde.cem import Embedding
-from tests.helpers import ROOT, command, make, refusal
+from tests.helpers import ROOT, checkpoint_of, command, make, refusal, tiny
 
 
 def read(path):
@@ -75,7 +75,9 @@ def test_predict_and_evaluate_give_the_same_detections(settings, trained, easy_d
     ]
     assert len(expected) > 10
     np.testing.assert_allclose(predicted, expected, atol=0.006)
-    for record, entry in zip(read_dataset(tmp_path / "out").splits["train"], entries):  # the YOLO files read back
+    relabelled = shutil.copytree(easy_data / "images/val", tmp_path / "again")
+    shutil.copytree(tmp_path / "out/labels", relabelled, dirs_exist_ok=True)
+    for record, entry in zip(read_dataset(relabelled).splits["train"], entries, strict=True):
         np.testing.assert_allclose(
             record.boxes, np.reshape([own["box"] for own in entry["detections"]], (-1, 4)), atol=0.01
         )
@@ -124,6 +126,14 @@ def test_a_required_recall_is_met_and_stored(trained, tmp_path):
     assert Predictor.load(tmp_path / "new.pt").thresholds == [own["threshold"] for own in scores["classes"].values()]
 
 
+def test_pictures_with_boxes_drawn_on_them_are_never_trained_on(trained, easy_data, tmp_path, capsys):
+    assert command("predict", "--weights", trained / "best.pt", easy_data / "images/test", "--out", tmp_path / "a") == 0
+    assert "predict's output" in refusal(capsys, "train", "--exp", "ppfs", "--data", tmp_path / "a")
+    for kind in ("images", "labels"):
+        shutil.copytree(tmp_path / "a" / kind, tmp_path / "copy" / kind)
+    assert "drawn" in refusal(capsys, "train", "--exp", "ppfs", "--data", tmp_path / "copy")
+
+
 def test_namesakes_videos_and_an_unreadable_file(trained, easy_data, tmp_path, capsys):
     image = cv2.imread(str(easy_data / "images/val/val_0001.jpg"))
     folder = make(
@@ -170,6 +180,24 @@ def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp
     assert scores["map50"] == pytest.approx(original["map50"], abs=1e-3)
     assert Predictor.load(exported).thresholds == Predictor.load(weights).thresholds
     assert "Export it again" in refusal(capsys, "evaluate", "--weights", exported, "image_size=256")
+    if run == "trained":
+        image = np.random.default_rng(0).random((1, 3, 96, 96), np.float32)
+        opencv, runtime = cv2.dnn.readNetFromONNX(str(exported)), pytest.importorskip("onnxruntime")
+        opencv.setInput(image)
+        expected = runtime.InferenceSession(exported).run(None, {"images": image})
+        for theirs, ours in zip(opencv.forward(["boxes", "scores"]), expected):
+            np.testing.assert_allclose(theirs, ours, atol=1e-2)
+
+
+def test_an_unstable_model_is_blamed_and_not_the_libraries(tmp_path, capsys):
+    pytest.importorskip("onnxruntime")
+    checkpoint = checkpoint_of(tiny("yolov8s"))
+    for name, tensor in checkpoint.weights.items():
+        if name.endswith("running_var"):
+            tensor.fill_(1e-3)  # every layer amplifies
+    checkpoint.save(tmp_path / "wild.pt")
+    assert "numerically unstable" in refusal(capsys, "export", "--weights", tmp_path / "wild.pt")
+    assert [path.name for path in tmp_path.iterdir()] == ["wild.pt"]
 
 
 def test_cem_exports_exactly_at_an_awkward_size():

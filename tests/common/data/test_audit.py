@@ -1,40 +1,18 @@
-"""Duplicates, the splits that we cut, and check_data."""
+"""The splits that we cut, and check_data."""
 
 import json
+import re
 
-import cv2
 import numpy as np
 import pytest
+from pycocotools.coco import COCO
 
-from common.data.duplicates import find_duplicates
 from common.data.readers import read_dataset
-from common.data.splits import Twins, held_out_before, open_dataset, read_checked
+from common.data.splits import held_out_before, open_dataset, read_checked
 from common.experiment import Experiment
 from common.inference.predictor import Predictor
 from common.store.checkpoint import load_checkpoint
-from tests.helpers import TINY, command, make, refusal, texture
-
-ROW = "0 .5 .5 .5 .5"
-
-
-def photo(seed):
-    return cv2.resize(texture(seed, (64, 64)), (128, 128), interpolation=cv2.INTER_CUBIC)
-
-
-def labelled(images, labels=None):
-    return images | {name.rpartition(".")[0] + ".txt": ROW for name in images} | (labels or {})
-
-
-def test_copies_are_found_in_any_pose_and_look_alikes_are_not(tmp_path):
-    random, lamp = np.random.default_rng(0), np.outer(np.linspace(60, 200, 128), np.linspace(0.7, 1, 128))
-    copies = [np.rot90(side, turns) for side in (photo(0), photo(0)[::-1]) for turns in range(4)]
-    copies += [cv2.resize(photo(0), (200, 150)), (0.8 * photo(0)).astype(np.uint8)]
-    plain = [(lamp + random.normal(0, 4, lamp.shape)).astype(np.uint8) for _ in range(6)]
-    files = {
-        f"{n}.jpg": np.ascontiguousarray(image) for n, image in enumerate([*copies, *plain, photo(1), 0 * photo(1)])
-    }
-    near = find_duplicates([make(tmp_path, files) / name for name in files], []).near
-    assert len(set(near[:10])) == 1 and len(set(near)) == 9
+from tests.helpers import TINY, command, labelled, make, photo, refusal
 
 
 def test_a_cut_is_seeded_stratified_keeps_twins_together_and_outlasts_new_images(tmp_path):
@@ -112,6 +90,46 @@ def test_our_own_output_is_not_read_as_data(leaky, monkeypatch):
     assert (leaky / "runs/check/batch.jpg").exists() and not read_dataset(leaky).problems
 
 
-def test_the_container_sets_leak_is_found(real_data):
-    dataset = read_dataset(real_data("container-320"))
-    assert 156 <= Twins.find(dataset).leaked(dataset, "test").sum() <= 170
+def test_one_cause_is_told_once_and_errors_fit_a_screen(tmp_path, capsys):
+    faults = ["0 1 2", "0 30 20 9 9", "x .5 .5 .5 .5"]
+    make(tmp_path, {f"{n}.png": None for n in range(90)} | {f"{n}.txt": f"{faults[n % 3]}\n" * 4 for n in range(90)})
+    assert command("check_data", tmp_path) == 2
+    said = "".join(capsys.readouterr())
+    assert len(said.splitlines()) < 24 and said.count("not pixels") == 1 and said.count("119 more places") == 3
+
+
+def test_saved_labels_are_what_was_read_and_read_back_alike(leaky, tmp_path):
+    assert command("check_data", leaky, "--save-labels", tmp_path / "all.json", "--out", tmp_path / "out") == 0
+    saved = COCO(tmp_path / "all.json")
+    found = {
+        (image["split"], image["file_name"]): [
+            (saved.cats[box["category_id"]]["name"], np.round(box["bbox"]).tolist()) for box in saved.imgToAnns[number]
+        ]
+        for number, image in saved.imgs.items()
+    }
+    assert len(found) == 9 and found["train", "train/0.png"] == [("scratch", [32, 32, 64, 64])]
+    assert found["val", "val/same.png"] == [("scratchs", [51, 51, 26, 26])]
+
+
+def test_a_class_that_val_lacks_is_noted_and_not_shown_as_calibrated(leaky, tmp_path, capsys):
+    make(leaky, {"train/4.txt": "2 .5 .5 .5 .5"})
+    assert command("check_data", leaky, "--out", tmp_path / "out", "image_size=64") == 0
+    assert "'zone1' has no box in val" in capsys.readouterr().out
+    words = ["--exp", "ppfs", "--data", leaky, "--out", tmp_path / "run", *TINY["ppfs"], "epochs=1"]
+    assert command("train", *words, "required_recall=0.95") == 0
+    assert re.search(r"scratchs reaches only \d+% recall", capsys.readouterr().err)
+    assert command("evaluate", "--weights", tmp_path / "run/best.pt") == 0
+    assert re.search(r"zone1 .*default", capsys.readouterr().out)
+
+
+def test_a_set_with_defects_only_in_test_is_pooled_and_cut_anew(tmp_path):
+    mask = np.zeros((128, 128), np.uint8)
+    mask[20:40, 30:60] = 255
+    files = {f"train/good/{n}.png": photo(n) for n in range(10)} | {"test/good/0.png": photo(10)}
+    for kind, start in (("crack", 20), ("hole", 40)):
+        files |= {f"test/{kind}/{n}.png": photo(start + n) for n in range(5)}
+        files |= {f"ground_truth/{kind}/{n}_mask.png": mask for n in range(5)}
+    dataset, _ = open_dataset(make(tmp_path, files), Experiment())
+    assert dataset.classes == ["crack", "hole"] and sum(map(len, dataset.splits.values())) == 21
+    for split in ("train", "val", "test"):
+        assert {label for record in dataset.splits[split] for label in record.labels} == {0, 1}

@@ -1,6 +1,7 @@
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageOps
 
 from common.data.decoding import UnreadableImage, read_header
@@ -36,6 +37,32 @@ def test_sixteen_bit_files_keep_their_contrast(bits, channels, suffix, tmp_path)
     pixels = texture(0)[..., :channels]
     make(tmp_path, {f"a{suffix}": pixels.astype(np.uint16) << (bits - 8)})
     assert (read_image(tmp_path / f"a{suffix}") == pixels[..., ::-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("arrange", "options"),
+    [
+        (lambda rgb: rgb.transpose(2, 0, 1), {"photometric": "rgb", "planarconfig": "separate"}),
+        (lambda rgb: np.dstack([rgb, 0 * rgb[..., 0]]), {"photometric": "rgb", "extrasamples": ["unassalpha"]}),
+        (lambda rgb: ~rgb[..., 0], {"photometric": "miniswhite"}),
+        (lambda rgb: rgb, {"photometric": "rgb", "compression": "lzw", "tile": (16, 16), "byteorder": ">"}),
+    ],
+)
+@pytest.mark.parametrize("kind", [np.uint8, np.uint16])
+def test_tiffs_of_any_arrangement_give_the_same_pixels(arrange, options, kind, tmp_path):
+    grey = texture(0)[..., :1].repeat(3, 2)
+    pixels = grey if options["photometric"] == "miniswhite" else texture(0)
+    tifffile.imwrite(tmp_path / "a.tif", arrange(pixels.astype(kind) * (np.iinfo(kind).max // 255)), **options)
+    assert (read_image(tmp_path / "a.tif") == pixels).all()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_jpeg_with_its_middle_missing_is_an_error(seed, tmp_path):
+    flags = [cv2.IMWRITE_JPEG_PROGRESSIVE, seed % 2, cv2.IMWRITE_JPEG_RST_INTERVAL, seed % 3]
+    content = cv2.imencode(".jpg", texture(seed, (200, 200)), flags)[1].tobytes()
+    start = int(np.random.default_rng(seed).uniform(0.2, 0.5) * len(content))
+    with pytest.raises(UnreadableImage, match=r"gap\.jpg"):
+        read_image(make(tmp_path, {"gap.jpg": content[:start] + content[start + len(content) // 3 :]}) / "gap.jpg")
 
 
 def test_any_unicode_path_is_written_and_read(tmp_path):

@@ -13,6 +13,9 @@ from common.inference.predictor import Predictor
 from common.settings import Preprocessing
 from common.store.description import Description
 
+SQUARE = np.zeros((64, 64), np.uint8)
+SQUARE[8:24, 8:24] = 255
+
 
 def white_things(images):
     boxes, scores = torch.zeros(len(images), 8, 4), torch.zeros(len(images), 8, 1)
@@ -76,6 +79,31 @@ def test_a_stream_is_lazy_in_order_and_safe_from_a_reused_buffer():
 def test_what_is_not_an_image_is_refused(source):
     with pytest.raises(UserError):
         list(predictor()(source))
+
+
+def test_a_colour_arrays_order_is_stated_never_assumed():
+    red = np.zeros((64, 64, 3), np.uint8)
+    red[8:24, 8:24, 0] = 255
+    boxing_red = predictor(image_size=64)
+    with pytest.raises(UserError, match='colour="bgr"'):
+        next(boxing_red(red))
+    for source, colour in ((red, "rgb"), (red[..., ::-1], "bgr"), (Image.fromarray(red), None), (red[..., 0], None)):
+        assert next(boxing_red(source, colour=colour)).boxes.tolist() == [[8, 8, 24, 24]]
+
+
+def test_every_image_in_a_folder_is_inspected_or_an_error(tmp_path):
+    pages = [Image.fromarray(np.roll(SQUARE, 16 * n, axis=1)) for n in range(3)]
+    for name in ("a.avif", "b.jp2", "c.gif"):
+        pages[0].save(tmp_path / name)
+    pages[0].save(tmp_path / "d.tif", save_all=True, append_images=pages[1:])
+    pages[0].save(tmp_path / "e", "PNG")
+    (tmp_path / "f.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    *read, phone = predictor(image_size=64)(tmp_path)
+    assert [round(found.boxes[0, 0]) for found in read] == [8, 8, 8, 8, 24, 40, 8]
+    assert "convert it" in phone.error
+    for ask in (lambda: phone.boxes, lambda: phone.names, lambda: phone.scores, phone.draw):
+        with pytest.raises(UserError, match=r"f\.heic"):
+            ask()
 
 
 def test_selection_equals_torchvisions_nms_by_class():

@@ -21,7 +21,9 @@ OTHER_SUFFIXES = {".heic", ".heif", ".jxl", ".exr", ".hdr", ".dcm", ".psd", *RAW
 IMAGE_SUFFIXES = READABLE_SUFFIXES | OTHER_SUFFIXES
 MAX_PIXELS = 2 * (Image.MAX_IMAGE_PIXELS or 0)  # where Pillow refuses a header: 179 megapixels
 # What libjpeg says of sound files from webcams and phones. Any other warning means that pixels were made up.
-HARMLESS_IN_JPEG = re.compile(r"\b\d{1,2} extraneous bytes|JFIF revision|Invalid SOS parameters|Adobe color transform")
+HARMLESS_IN_JPEG = re.compile(
+    r"\b\d\d? extraneous bytes before marker 0x(d9|db|c[0-2]|e.)|JFIF revision|Invalid SOS param|Adobe color transform"
+)
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # we name unreadable files ourselves

@@ -9,7 +9,7 @@ import functools
 import numpy as np
 
 PROJECTIONS = 64
-MAX_DISTANCE = 3.0  # in grey levels, as the root mean square over the thumbnail
+MAX_DISTANCE = 5.0  # in grey levels, as the root mean square over the thumbnail
 MAX_SHARE = 0.5  # of the way to the nearest other picture, which under a fixed camera is not far
 
 

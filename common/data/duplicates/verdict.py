@@ -180,13 +180,15 @@ def _compare(
         return None
 
     ours, theirs = cv2.GaussianBlur(ours, (0, 0), 1), cv2.GaussianBlur(theirs, (0, 0), 1)
+    likeness = correlation(_band(ours, 6)[inside & shown], _band(theirs, 6)[inside & shown])
+    if likeness >= SURELY_ALIKE:
+        return Defect(is_absent=False, likeness=likeness)
     gain = np.clip(ours[shown].std() / (theirs[shown].std() + 1e-6), 0.7, 1.4)
     theirs = (theirs - np.median(theirs[shown])) * gain + np.median(ours[shown])
     difference = np.maximum(_beyond(ours, theirs), _beyond(theirs, ours))
     around = np.quantile(difference[shown & ~labelled], 0.99) if (shown & ~labelled).any() else np.inf
-    differs = difference[shown & inside].max() > 2 * around + MIN_DIFFERENCE + 0.1 * np.ptp(ours[shown])
-    likeness = correlation(_band(ours, 6)[inside & shown], _band(theirs, 6)[inside & shown])
-    return Defect(is_absent=bool(differs and likeness < SURELY_ALIKE), likeness=likeness)
+    differs = difference[shown & inside].max() > 2 * around + MIN_DIFFERENCE + 0.1 * np.ptp(ours[shown & inside])
+    return Defect(is_absent=bool(differs), likeness=likeness)
 
 
 def _covered(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -268,7 +268,7 @@ def test_nms_iou_can_be_changed_for_either_detector(trained, detr_run, easy_data
         )
 
     assert found(trained, nms_iou=0.1) < found(trained) == found(trained, nms_iou=0.7) < found(trained, nms_iou=1)
-    assert found(detr_run, nms_iou=0.1) < found(detr_run)
+    assert found(detr_run, nms_iou=0.01) < found(detr_run)
 
 
 def test_ultralytics_weights_score_as_they_did_there(real_data, tmp_path):

@@ -119,7 +119,7 @@ def test_a_class_that_val_lacks_is_noted_and_not_shown_as_calibrated(leaky, tmp_
     assert command("train", *words, "required_recall=0.95") == 0
     assert re.search(r"scratchs reaches only \d+% recall", capsys.readouterr().err)
     assert command("evaluate", "--weights", tmp_path / "run/best.pt") == 0
-    assert re.search(r"zone1 .*default", capsys.readouterr().out)
+    assert re.search(r"zone1 .*not calibrated", capsys.readouterr().out)
 
 
 def test_a_set_with_defects_only_in_test_is_pooled_and_cut_anew(tmp_path):

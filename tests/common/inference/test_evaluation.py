@@ -52,10 +52,11 @@ def test_perfect_detections_score_100_at_1200_boxes_an_image(tmp_path):
     assert evaluate(data=data, detections=results_for(data, tmp_path / "found.json")).metrics["map"] == pytest.approx(1)
 
 
-def test_a_crowded_set_lifts_the_cap_on_a_models_detections(trained, tmp_path):
+def test_a_crowded_set_lifts_the_cap_on_a_models_detections(trained, easy_data, tmp_path):
     rows = "".join(f"0 {(x + 0.5) / 20} {(y + 0.5) / 20} .04 .04\n" for x in range(20) for y in range(20))
-    data = make(tmp_path, {"a.png": photo(0), "a.txt": rows, "classes.txt": "dent"})
-    found = [evaluate(trained / "best.pt", data, image_size=640, **cap) for cap in ({}, {"max_detections": 50})]
+    data = make(tmp_path, {"a.txt": rows, "classes.txt": "dent"})
+    make(data, {"a.png": np.tile(cv2.imread(str(easy_data / "images/test/test_0001.jpg")), (8, 8, 1))})
+    found = [evaluate(trained / "best.pt", data, image_size=768, **cap) for cap in ({}, {"max_detections": 50})]
     assert len(found[0].detections[0].labels) > 300 and len(found[1].detections[0].labels) <= 50
 
 

@@ -1,6 +1,7 @@
 """From a checkpoint onwards, through the commands that users type."""
 
 import csv
+import dataclasses
 import json
 import re
 import shutil
@@ -191,11 +192,13 @@ def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp
 
 def test_an_unstable_model_is_blamed_and_not_the_libraries(tmp_path, capsys):
     pytest.importorskip("onnxruntime")
-    checkpoint = checkpoint_of(tiny("yolov8s"))
-    for name, tensor in checkpoint.weights.items():
-        if name.endswith("running_var"):
-            tensor.fill_(1e-3)  # every layer amplifies
-    checkpoint.save(tmp_path / "wild.pt")
+    checkpoint = checkpoint_of(tiny("yolo12s"))
+    model = checkpoint.build_model().train()
+    for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        norm.momentum = 1
+        norm.weight.data.fill_(4), norm.bias.data.fill_(-4)  # every layer amplifies a change in its input
+    model(torch.rand(3, 3, 64, 64))
+    dataclasses.replace(checkpoint, weights=model.state_dict()).save(tmp_path / "wild.pt")
     assert "numerically unstable" in refusal(capsys, "export", "--weights", tmp_path / "wild.pt")
     assert [path.name for path in tmp_path.iterdir()] == ["wild.pt"]
 

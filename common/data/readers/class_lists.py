@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from common.data.readers.files import read_bytes, read_lines, read_text, with_suffix
+from common.data.readers.files import read_bytes, read_lines, read_text, tidy_name, with_suffix
 from common.data.records import Problem, class_key
 from common.errors import UserError
 
@@ -52,7 +52,7 @@ def find_config(files: list[Path]) -> Path | None:
 
 def read_names(path: Path) -> list[str]:
     """A name a line, after any heading. Numbers in front are dropped if they count the lines from 0."""
-    lines = [line for _, line in read_lines(path) if not line.startswith("#")]
+    lines = [tidy_name(line) for _, line in read_lines(path) if not line.startswith("#")]
     if len(lines) > 1 and HEADING.fullmatch(lines[0]):
         del lines[0]
     numbered = [re.fullmatch(rf"{number}(?:\s*[:,=]\s*|\s+)(.+)", line) for number, line in enumerate(lines)]
@@ -137,7 +137,7 @@ def _from_config(path: Path) -> ClassList | None:
         raise UserError(f"{path}: `names` must be a list of class names, or map 0, 1, 2, ... to them without gaps.")
     if config.get("nc", str(len(names))) != str(len(names)):
         raise UserError(f"{path}: `nc` says {config['nc']} classes, but `names` lists {len(names)}. Mend one of them.")
-    return _checked(ClassList(names, path, is_config=True))
+    return _checked(ClassList([*map(tidy_name, names)], path, is_config=True))
 
 
 def _checked(found: ClassList) -> ClassList:

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from common.data.readers.files import SPLIT_WORDS, images_among, read_json, split_of, with_suffix, words
+from common.data.readers.files import SPLIT_WORDS, images_among, read_json, split_of, tidy_name, with_suffix, words
 from common.data.readers.labels import Annotated, Annotation, Label
 from common.data.readers.pairing import ImageIndex
 from common.data.readers.shapes import Box, enclosing, in_pairs, turned
@@ -70,7 +70,7 @@ def read_coco(
 def _parse(
     path: Path, document: dict[str, Any], problems: list[Problem]
 ) -> tuple[dict[str, int], list[tuple[str, Annotation]]]:
-    names = {int(category["id"]): " ".join(category["name"].split()) for category in document["categories"]}
+    names = {int(category["id"]): tidy_name(category["name"]) for category in document["categories"]}
     images = {
         str(image["id"]): (
             str(image["file_name"]),

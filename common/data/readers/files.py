@@ -102,6 +102,11 @@ def _looks_like_a_mask(path: Path) -> bool:
     return bool((pixels == 0).mean() > 0.7 or len(np.unique(pixels)) <= 16)
 
 
+def tidy_name(name: object) -> str:
+    """A class's name, with any run of white space as one plain space."""
+    return "" if name is None else " ".join(str(name).split())
+
+
 def says_good(name: str) -> bool:
     """Whether a folder or a flag is named for parts without defects: `good`, `OK_images`, `MT_Free`, `no defect`."""
     found = words(name)

@@ -9,7 +9,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from common.data.readers.files import read_json, says_good
+from common.data.readers.files import read_json, says_good, tidy_name
 from common.data.readers.labels import Annotation, Label
 from common.data.readers.shapes import Box, at_least_a_pixel, enclosing, round_centre
 from common.errors import UserError
@@ -32,9 +32,7 @@ def parse_labelme(path: Path) -> Annotation:
             kind, group = shape.get("shape_type") or "polygon", shape.get("group_id")
             if kind == "point" and group in boxed_groups:
                 continue  # a keypoint of that box
-            name = " ".join(str(shape["label"]).split())
-            if not name:
-                raise UserError(f"{path} has a shape without a label.")
+            name = tidy_name(shape["label"])
             box = _box_of(kind, shape, path)
             key = (name, group) if kind == "polygon" and group is not None else number  # the pieces of one defect
             if key in labels:
@@ -52,7 +50,7 @@ def parse_labelme(path: Path) -> Annotation:
 
 
 def _box_of(kind: str, shape: dict[str, Any], path: Path) -> Box:
-    points = shape["points"]
+    points = [(float(x), float(y)) for x, y in shape["points"]]
     if kind == "circle":
         centre, on_the_rim = points
         diameter = 2 * math.dist(centre, on_the_rim)

@@ -99,7 +99,9 @@ def to_record(
     for label in annotation.labels:
         x0, y0, x1, y1 = box = tuple(value * scale for value, scale in zip(label.box, (scale_x, scale_y) * 2))
         clipped = max(x0, 0), max(y0, 0), min(x1, width), min(y1, height)
-        if indices[label.name] is None:
+        if not label.name:
+            problems.append(Problem("malformed label", label.where, "its class has no name.", fatal=True))
+        elif indices[label.name] is None:
             problems.append(Problem("dropped class", label.where, f"'{label.name}' is no class of this data set."))
         elif not all(map(math.isfinite, box)) or x1 < x0 or y1 < y0:
             problems.append(Problem("malformed label", label.where, "a box needs a finite, positive size.", True))

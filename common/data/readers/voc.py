@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from common.data.readers.files import read_bytes
+from common.data.readers.files import read_bytes, tidy_name
 from common.data.readers.labels import Annotation, Label
 from common.data.readers.shapes import Box, enclosing, in_pairs, round_centre, turned
 from common.errors import UserError
@@ -27,7 +27,7 @@ def parse_voc(path: Path) -> Annotation:
         raise UserError(f"{path} is not VOC XML: its root is <{root.tag}>, not <annotation>.")
     labels = []
     for number, item in enumerate(root.findall("object"), 1):
-        name = (item.findtext("name") or "").strip()
+        name = tidy_name(item.findtext("name"))
         try:
             box = _box_of(item)
         except ValueError:

@@ -124,6 +124,10 @@ READ = {
         | dict.fromkeys(("train/labels.json", "annotations/train.json"), coco(bbox=[15, 10, 30, 20])),
         {"train/a.jpg": [["dent", *BOX]]},
     ),
+    "a no-break space in a name, and numbers as text": (
+        {"a.jpg": None, "a.json": labelme({"label": "a\xa0b", "shape_type": "circle", "points": [["9", 9], [9, "4"]]})},
+        {"a.jpg": [["a b", 4, 4, 14, 14]]},
+    ),
     "a good part that nothing speaks against": (
         {"a.jpg": None, "a.txt": ROW, "b.jpg": None, "b.json": '{"exposure": 3}', "classes.txt": "dent"},
         {"a.jpg": [["dent", *BOX]], "b.jpg": []},
@@ -153,6 +157,8 @@ REFUSED = {
     "such as a confidence": {"a.jpg": None, "a.txt": "0 .5 .5 .5 .5 .93 1"},
     "give kpt_shape": {"a.jpg": None, "a.txt": "0 .6 .6 .2 .2 .55 .55 .65 .65"},
     "shares of the image": {"a.jpg": None, "a.json": coco(bbox=[0.25, 0.25, 0.5, 0.5])},
+    "annotation 1.*has no name": {"a.jpg": None, "a.json": coco(bbox=[1, 2, 3, 4]).replace("dent", "")},
+    "shape 1.*has no name": {"a.jpg": None, "a.json": labelme(RECTANGLE | {"label": None})},
     "look like corners": {"a.jpg": None, "a.json": coco(bbox=[30, 20, 55, 38])},
     "'spline', which we do not know": {"a.jpg": None, "a.json": labelme({"shape_type": "spline", "points": DIAMOND})},
 }

@@ -18,7 +18,7 @@ def rfft2(x: Tensor) -> Tensor:
     _, channels, height, width = x.shape
     columns = width // 2 + 1
     tables = fourier_tables(height, width, x.device, x.dtype)
-    rows = x.permute(0, 2, 3, 1).reshape(-1, width, channels)
+    rows = x.permute(0, 2, 3, 1).contiguous().view(-1, width, channels)
     row_spectra = _each(tables.along_rows, rows).view(-1, 2 * height, columns * channels)
     spectrum = _each(tables.along_columns, row_spectra).view(-1, height, 2, columns, channels)
     return spectrum.permute(0, 2, 4, 1, 3)
@@ -28,7 +28,7 @@ def irfft2(spectrum: Tensor, width: int) -> Tensor:
     """A half spectrum -> (B, C, H, width)."""
     _, _, channels, height, columns = spectrum.shape
     tables = fourier_tables(height, width, spectrum.device, spectrum.dtype)
-    stacked = spectrum.permute(0, 3, 1, 4, 2).reshape(-1, 2 * height, columns * channels)
+    stacked = spectrum.permute(0, 3, 1, 4, 2).contiguous().view(-1, 2 * height, columns * channels)
     row_spectra = _each(tables.along_columns.T, stacked).view(-1, 2 * columns, channels)
     rows = _each(tables.back_along_rows, row_spectra)
     return rows.view(-1, height, width, channels).permute(0, 3, 1, 2)
@@ -67,4 +67,6 @@ def _waves(frequencies: int, length: int, device: torch.device, dtype: torch.dty
 
 
 def _each(table: Tensor, matrices: Tensor) -> Tensor:
+    if torch.compiler.is_exporting():  # OpenCV 4 broadcasts a constant only on the right
+        return (matrices.mT @ table.T).mT.contiguous()
     return torch.bmm(table.expand(matrices.shape[0], -1, -1), matrices)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from common.boxes import iou
+from common.data.readers.coco import SAVED_INFO
 from common.data.readers.files import read_json
 from common.data.records import Dataset, Detections, Record
 from common.errors import UserError
@@ -43,7 +44,8 @@ def _write_coco(path: Path, dataset: Dataset, entries: list[tuple[Record, dict[s
             ids = {"id": len(annotations) + 1, "image_id": entry["id"], "category_id": dataset.category_ids[label]}
             annotations.append(ids | {"bbox": box, "area": float(area), "iscrowd": int(crowd)})
     categories = [{"id": number, "name": name} for number, name in zip(dataset.category_ids, dataset.classes)]
-    write_json(path, {"info": {}, "images": images, "annotations": annotations, "categories": categories}, indent=None)
+    document = {"info": SAVED_INFO, "images": images, "annotations": annotations, "categories": categories}
+    write_json(path, document, indent=None)
 
 
 def read_results(path: Path, dataset: Dataset, records: list[Record]) -> list[Detections]:

@@ -72,6 +72,14 @@ def read_rgb(path: Path, page: int = 0) -> np.ndarray:
         return _upright(pixels if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB), _orientation(image))
 
 
+def read_opacity(path: Path) -> np.ndarray | None:
+    """(H, W) uint8, upright; None if the file has no transparency."""
+    with _opened(path) as image:
+        if not image.has_transparency_data:
+            return None
+        return _upright(np.asarray(image.convert("RGBA"))[..., 3], _orientation(image))
+
+
 def is_an_image(path: Path) -> bool:
     """By its content, whatever it is called."""
     with contextlib.suppress(UnreadableImage), _opened(path) as image:

@@ -7,13 +7,13 @@ from typing import Any
 
 from common.data.presets import KOLEKTOR
 from common.data.readers.class_lists import find_config
-from common.data.readers.coco import coco_documents, read_coco
+from common.data.readers.coco import SAVED_INFO, coco_documents, read_coco
 from common.data.readers.files import head_of, images_among, list_files, masks_among, with_suffix
 from common.data.readers.good_parts import doubt_good_parts, holds_boxes
 from common.data.readers.labelme import LABELME_SIGN, parse_labelme
 from common.data.readers.labels import Annotated, name_classes, read_label_files, to_record
 from common.data.readers.layout import arrange
-from common.data.readers.masks import MaskReader
+from common.data.readers.masks import read_masks
 from common.data.readers.other_formats import OPAQUE_SUFFIXES, describe, recognise_format
 from common.data.readers.pairing import bare_name, loosely, pair_labels, subject
 from common.data.readers.voc import parse_voc
@@ -97,17 +97,11 @@ def _read_labels(
     if layout == "YOLO":
         annotated, classes = read_yolo(root, files, config, problems)
         return layout, annotated, {name: number for number, name in enumerate(classes)}
-    labels = candidates[layout]
-    if layout == "masks":  # KolektorSDD2 is often passed on with a stray `10301 (copy).png` and its mask
-        images, labels = ([path for path in paths if not path.stem.endswith(" (copy)")] for paths in (images, labels))
-    pairs = pair_labels(images, labels, root, problems)
-    masks = MaskReader()
-    parse = {"VOC": parse_voc, "LabelMe": parse_labelme, "masks": masks.parse}[layout]
-    splits = arrange(pairs, files, root, problems, good_folders=layout == "masks")
-    annotated = read_label_files(splits, pairs, parse, problems)
     if layout == "masks":
-        masks.name_classes(annotated, root, files, problems)
-    return layout, annotated, {}
+        return layout, read_masks(root, files, images, candidates[layout], problems), {}
+    pairs = pair_labels(images, candidates[layout], root, problems)
+    parse = parse_voc if layout == "VOC" else parse_labelme
+    return layout, read_label_files(arrange(pairs, files, root, problems), pairs, parse, problems), {}
 
 
 def _choose_layout(paired: Candidates, prefers_yolo: bool) -> str:
@@ -133,6 +127,10 @@ def _coco_files(source: Path, files: list[Path], labelled_otherwise: int) -> dic
         if not labelled_otherwise:
             raise
         return {}
+    # What --save-labels left in the folder must not hide the labels that it was made from.
+    originals = {path: document for path, document in documents.items() if document.get("info") != SAVED_INFO}
+    if originals or labelled_otherwise:
+        documents = originals
     listed = sum(len(document["images"] or ()) for document in documents.values())
     return documents if listed >= labelled_otherwise else {}
 
@@ -152,7 +150,7 @@ def _explain_absence(
         orphan = next((path for path in paths if holds_boxes(path, layout)), None)
         if orphan:
             raise UserError(
-                f"{orphan} is a {layout} label, but no image in {root} has its name. "
+                f"{orphan} looks like a {layout} label, but no image in {root} has its name. "
                 "Name the folder that holds both images and labels, and name each pair alike."
             )
     opaque = Counter(path.suffix for path in with_suffix(files, *OPAQUE_SUFFIXES, ".zip", ".rar", ".7z", ".tar", ".gz"))

@@ -11,9 +11,13 @@ from common.data.readers.shapes import Box, enclosing, in_pairs, turned
 from common.data.records import Problem
 from common.errors import UserError
 
+SAVED_INFO = {"description": "Labels as defectdet read them"}
+
 
 def coco_documents(files: list[Path]) -> dict[Path, dict[str, Any]]:
-    documents = ((path, read_json(path)) for path in with_suffix(files, ".json") if "keypoints" not in path.name)
+    paths = with_suffix(files, ".json")
+    paths = [path for path in paths if "keypoints" not in path.name] or paths  # beside others, they repeat a part
+    documents = ((path, read_json(path)) for path in paths)
     return {
         path: found for path, found in documents if isinstance(found, dict) and {"images", "categories"} <= set(found)
     }
@@ -44,14 +48,17 @@ def read_coco(
             continue
         for name, number in categories.items():  # files may number their classes differently; ours stay distinct
             category_ids.setdefault(name, max(category_ids.values()) + 1 if number in category_ids.values() else number)
-        for name, annotation in images:
+        for (name, annotation), entry in zip(images, documents[path]["images"]):
             image = index.find_one(name, path, splits[path], str(path))
             if isinstance(image, Problem):
                 problems.append(image)
                 continue
             folder_split, earlier = split_of(image.parent, root), sources.get(image)
-            split = splits[path] or folder_split or "train"
+            split = SPLIT_WORDS.get(str(entry.get("split"))) or splits[path] or folder_split or "train"
             if earlier and splits[earlier] and not splits[path]:
+                if annotation.labels and not any(own[image].labels for own in annotated.values() if image in own):
+                    detail = f"it has boxes for '{name}', which {earlier.name} has as a good part. Mend or remove one."
+                    problems.append(Problem("ambiguous label", str(path), detail, fatal=True))
                 continue
             listed = annotated.get(split, {}).get(image)
             if listed and earlier != path and _boxes(listed) == _boxes(annotation):
@@ -84,6 +91,8 @@ def _parse(
     }
     if len(images) < len(document["images"]):
         problems.append(Problem("malformed label", str(path), "two images have the same id.", fatal=True))
+    if any(names[int(category["id"])] != tidy_name(category["name"]) for category in document["categories"]):
+        problems.append(Problem("malformed label", str(path), "two categories have the same id.", fatal=True))
     used = set()
     for number, item in enumerate(document.get("annotations", []), 1):
         where = f"{path} (annotation {item.get('id', number)})"

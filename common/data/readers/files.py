@@ -22,9 +22,10 @@ SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "eval"), "val")
 ROLE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "label", "labels", "lable", "annotation", "annotations"}
 ROLE_WORDS |= {"xml", "xmls", "txt", "mask", "masks", "gt", "set", "obj", "data"}
 ROLE_WORDS |= {"json", "jsons", "ground", "truth", "groundtruth"}
-MASK_FOLDERS = {"masks", "gt", "ground_truth", "ground-truth", "ground truth", "groundtruth"}
+MASK_FOLDERS = {"masks", "mask_images", "gt", "ground_truth", "ground-truth", "ground truth", "groundtruth"}
 LABEL_FOLDERS = {"label", "labels", "annotation", "annotations", "ann", "ann_dir", "segmentationclass"}
-MASK_ENDING = re.compile(r"_(GT|gt|mask|label)(?=( \(.*\))?$)")
+MASK_ENDING = re.compile(r"_(GT|gt|mask_?\d?|label)(?=( \(.*\))?$)")
+DERIVED_FOLDER = re.compile(r"SegmentationObject\w*|\w+Visualization")  # further renderings of the same labels
 GOOD_WORDS = {"good", "ok", "normal", "free"}
 GOOD_PHRASE = re.compile(r"(no|non)(defect(s|ive)?|damage)|defectfree|negatives?|backgrounds?")
 
@@ -44,6 +45,8 @@ def list_files(folder: Path) -> list[Path]:
 
 
 def _holds_data(folder: Path, root: Path) -> bool:
+    if DERIVED_FOLDER.fullmatch(folder.name):
+        return False
     if folder.name.startswith((".", "__MACOSX", "@eaDir")) or (folder / OUTPUT_MARKER).exists():
         return False
     if not folder.is_symlink():
@@ -85,8 +88,13 @@ def images_among(files: Iterable[Path]) -> list[Path]:
 
 
 def _is_named_as_mask(path: Path) -> bool:
-    in_mask_folder = path.parent.name.lower() == "mask" or _is_in(path, MASK_FOLDERS)
-    return in_mask_folder or bool(re.search(r"_(GT|gt|mask)( \(.*\))?\.(?i:png|bmp|tiff?)$", path.name))
+    in_mask_folder = path.parent.name.lower() == "mask" or _is_in(path, MASK_FOLDERS) or is_in_its_images_folder(path)
+    return in_mask_folder or bool(re.search(r"_(GT|gt|mask_?\d?)( \(.*\))?\.(?i:png|bmp|tiff?)$", path.name))
+
+
+def is_in_its_images_folder(mask: Path) -> bool:
+    """As MVTec LOCO keeps the masks of `crack/007.png` in `ground_truth/crack/007/`."""
+    return mask.parent.name.isdecimal() and mask.parts[-4:-3] == ("ground_truth",)
 
 
 def _is_in(path: Path, folders: set[str]) -> bool:
@@ -109,7 +117,7 @@ def tidy_name(name: object) -> str:
 
 def says_good(name: str) -> bool:
     """Whether a folder or a flag is named for parts without defects: `good`, `OK_images`, `MT_Free`, `no defect`."""
-    found = words(name)
+    found = [word for word in words(name) if word not in ROLE_WORDS]
     return bool(GOOD_WORDS.intersection(found) and "not" not in found or GOOD_PHRASE.fullmatch("".join(found)))
 
 
@@ -121,6 +129,11 @@ def split_named(name: str) -> str | None:
     """The split that a folder is named for: `valid`, `train2017` and `test_images` are, `stress-test` is not."""
     rest = [word for word in words(name) if word not in ROLE_WORDS]
     return SPLIT_WORDS.get(rest[0]) if len(rest) == 1 else None
+
+
+def is_telling(name: str) -> bool:
+    """Whether a folder's name says more than which split, or which kind of file, it holds."""
+    return not split_named(name) and not (words(name) and set(words(name)) <= ROLE_WORDS)
 
 
 def split_of(folder: Path, root: Path) -> str | None:

@@ -9,10 +9,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from common.data.readers.coco import coco_documents
-from common.data.readers.files import read_bytes, says_good, split_of, with_suffix
+from common.data.readers.files import is_telling, read_bytes, says_good, split_of, with_suffix
 from common.data.readers.labelme import parse_labelme
 from common.data.readers.labels import Annotated, Annotation
-from common.data.readers.masks import MaskReader
+from common.data.readers.masks import read_mask
 from common.data.readers.other_formats import OPAQUE_SUFFIXES, describe, recognise_format
 from common.data.readers.pairing import loosely, subject
 from common.data.records import Problem, class_key
@@ -28,7 +28,7 @@ def holds_boxes(path: Path, layout: str) -> bool:
             return bool(re.search(rb"(?m)^\W*\S+([ \t,]+[-.\d]\S*){4}", read_bytes(path)))
         if layout == "VOC":
             return b"<object" in read_bytes(path)
-        return bool((parse_labelme if layout == "LabelMe" else MaskReader().parse)(path).labels)
+        return bool(parse_labelme(path).labels if layout == "LabelMe" else read_mask(path).regions)
     except UserError:
         return True
 
@@ -87,7 +87,7 @@ def _in_unread_files(unlabelled: list[Path], files: list[Path]) -> Iterator[Prob
     by_name = {loosely(image.name): image for image in unlabelled}
     for path in files:
         image = by_stem.get(loosely(subject(path)))
-        if image and with_suffix([path], *OPAQUE_SUFFIXES):
+        if image and (not path.suffix or with_suffix([path], *OPAQUE_SUFFIXES)):
             yield Problem("unread labels", str(path), f"it may hold the labels of {image.name}. {IF_GOOD}", fatal=True)
         known = recognise_format(path)
         if known is None:
@@ -109,10 +109,13 @@ def _names_with_labels(path: Path) -> list[str]:
 
 
 def _in_class_folders(unlabelled: list[Path], pairs: list[tuple[Path, Annotation]]) -> Iterator[Problem]:
-    """A folder that holds every image names the data set, not a class."""
+    """Those named after a class, or set against a folder of good parts. One that holds every image names the set."""
     keys = {class_key(label.name) for _, each in pairs for label in each.labels if not says_good(label.name)}
     shared = len(Path(os.path.commonpath([image.parent for image, _ in pairs])).parts)
+    sorting_places = {folder.parent for folder in {image.parent for image, _ in pairs} if says_good(folder.name)}
     for image in unlabelled:
-        if keys & {class_key(folder) for folder in image.parts[shared:-1]}:
-            detail = f"it lies in the folder of a class of defect, but has no label. {IF_GOOD}"
+        folders = image.parts[shared:-1]
+        is_set_apart = image.parent.parent in sorting_places and is_telling(image.parent.name)
+        if keys & set(map(class_key, folders)) or (is_set_apart and not any(map(says_good, folders))):
+            detail = f"it lies in a folder of defective parts, but has no label. {IF_GOOD}"
             yield Problem("missing label in a class", str(image), detail, fatal=True)

@@ -39,9 +39,9 @@ def parse_labelme(path: Path) -> Annotation:
                 box = enclosing([box[:2], box[2:], labels[key].box[:2], labels[key].box[2:]])
             labels[key] = Label(name, box, f"{path} (shape {number})")
         size = float(document.get("imageHeight") or 0), float(document.get("imageWidth") or 0)
+        flags = [flag for flag, is_set in (document.get("flags") or {}).items() if is_set and not says_good(flag)]
     except (KeyError, TypeError, ValueError, AttributeError, cv2.error):
-        raise UserError(f"{path} has a shape without a `label`, or without `points` as [x, y] pairs.") from None
-    flags = [flag for flag, is_set in (document.get("flags") or {}).items() if is_set and not says_good(flag)]
+        raise UserError(f"{path} has bad `flags`, or a shape without a `label` or `points` as [x, y] pairs.") from None
     if flags and not labels:
         raise UserError(
             f"{path} flags the image as '{flags[0]}' but draws nothing. Draw the defect, or clear the flag."

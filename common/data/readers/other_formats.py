@@ -49,7 +49,7 @@ FORMATS = [
     Format("XML labels of a kind that we do not know", (".xml",), rb"(?i)<(object|b?box|polygon|defect)\b"),
 ]
 SUFFIXES = tuple({suffix for known in FORMATS for suffix in known.suffixes})
-OPAQUE_SUFFIXES = (".mat", ".npy", ".npz", ".pkl", ".h5", ".roi", ".xlsx")  # may hold labels, for all we can see
+OPAQUE_SUFFIXES = (".mat", ".npy", ".npz", ".pkl", ".h5", ".roi", ".xlsx", ".rtf")  # they may hold labels
 
 
 def recognise_format(path: Path) -> Format | None:

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from common.data.decoding import IMAGE_SUFFIXES
-from common.data.readers.files import MASK_ENDING, ROLE_WORDS, split_named, split_of, words
+from common.data.readers.files import MASK_ENDING, ROLE_WORDS, is_in_its_images_folder, split_named, split_of, words
 from common.data.records import Problem
 
 
@@ -22,6 +22,8 @@ def bare_name(name: str) -> str:
 
 def subject(label: Path) -> str:
     """The bare name of the image that a label file is about."""
+    if is_in_its_images_folder(label):
+        return label.parent.name
     return bare_name(MASK_ENDING.sub("", label.stem) if label.suffix.lower() in IMAGE_SUFFIXES else label.stem)
 
 
@@ -42,7 +44,19 @@ def _place(folder: Path) -> tuple[str, ...]:
 
 
 def pair_labels(images: list[Path], labels: list[Path], root: Path, problems: list[Problem]) -> dict[Path, Path | None]:
-    """Each image's label file: the one in the twin folder or beside it, or else the only one left of that name."""
+    """Each image's one label file."""
+    found = gather_labels(images, labels, root, problems)
+    for image, own in found.items():
+        if any(not filecmp.cmp(own[0], other, shallow=False) for other in own[1:]):
+            detail = f"it has label files that differ, {own[0]} and {own[1]}; remove one."
+            problems.append(Problem("ambiguous label", str(image), detail, fatal=True))
+    return {image: own[0] if own else None for image, own in found.items()}
+
+
+def gather_labels(
+    images: list[Path], labels: list[Path], root: Path, problems: list[Problem]
+) -> dict[Path, list[Path]]:
+    """Each image's label files: those in the twin folder or beside it, or else those left of that name."""
     in_place = defaultdict(list)
     for label in labels:
         in_place[_place(label.parent), subject(label)].append(label)
@@ -51,7 +65,8 @@ def pair_labels(images: list[Path], labels: list[Path], root: Path, problems: li
     claimed = {label for own in found.values() for label in own}
     unlabelled = ImageIndex([image for image, own in found.items() if not own], root)
     for label in (label for label in labels if label not in claimed):
-        owners = unlabelled.find(f"{label.parent.name}/{subject(label)}", near=label.parent)
+        folder = label.parent.parent if is_in_its_images_folder(label) else label.parent
+        owners = unlabelled.find(f"{folder.name}/{subject(label)}", near=folder)
         if not owners:
             problems.append(Problem("label without image", str(label), "no image has this name."))
             continue
@@ -63,12 +78,7 @@ def pair_labels(images: list[Path], labels: list[Path], root: Path, problems: li
             else:
                 detail = f"it could belong to {owners[0]} or to {other}; rename one."
                 problems.append(Problem("ambiguous label", str(label), detail, fatal=True))
-
-    for image, own in found.items():
-        if any(not filecmp.cmp(own[0], other, shallow=False) for other in own[1:]):
-            detail = f"it has label files that differ, {own[0]} and {own[1]}; remove one."
-            problems.append(Problem("ambiguous label", str(image), detail, fatal=True))
-    return {image: own[0] if own else None for image, own in found.items()}
+    return found
 
 
 class ImageIndex:

@@ -26,7 +26,9 @@ def parse_voc(path: Path) -> Annotation:
     if root.tag != "annotation":
         raise UserError(f"{path} is not VOC XML: its root is <{root.tag}>, not <annotation>.")
     labels = []
-    for number, item in enumerate(root.findall("object"), 1):
+    for number, item in enumerate(root.iter("object"), 1):
+        if item.findtext("deleted") == "1":  # the LabelMe web tool's
+            continue
         name = tidy_name(item.findtext("name"))
         try:
             box = _box_of(item)

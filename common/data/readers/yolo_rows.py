@@ -24,6 +24,8 @@ class RowReader:
         self.problems = problems
         self.polygons = 0
         self.doubtful: list[str] = []  # where they stand
+        self.could_be_corners = True  # all the boxes so far
+        self.overshooting: list[str] = []
 
     def parse(self, path: Path, names: list[str]) -> Annotation:
         annotation = Annotation(relative=True)
@@ -36,6 +38,9 @@ class RowReader:
         return annotation
 
     def finish(self) -> None:
+        if self.could_be_corners and len(self.overshooting) > 2:
+            detail = "the boxes overshoot their images, and look like corners x0 y0 x1 y1. YOLO's are cx cy w h."
+            self.problems += [Problem("malformed label", where, detail, True) for where in self.overshooting]
         if self.doubtful and len(self.doubtful) >= self.polygons / 2:
             self.problems += [Problem("malformed label", where, f"{EXTRA_COLUMNS}.", True) for where in self.doubtful]
 
@@ -55,7 +60,12 @@ class RowReader:
             raise ValueError("coordinates must be shares of the image from 0 to 1, not pixels")
         name = names[int(index)] if names else f"class{int(index)}"
         if len(values) == 4:
-            return Label(name, round_centre(*values), where)
+            x, y, width, height = values
+            box = round_centre(*values)
+            self.could_be_corners &= x < width and y < height
+            if min(box) < -0.02 or max(box) > 1.02:
+                self.overshooting.append(where)
+            return Label(name, box, where)
         self.polygons += 1
         if _is_box_and_more(values):
             self.doubtful.append(where)

@@ -12,7 +12,9 @@ import pytest
 import torch
 
 from common.data.readers import read_dataset
+from common.data.synthetic import draw_panel
 from common.fonts import legible
+from common.inference.onnx import as_input
 from common.inference.predictor import Predictor
 from common.reports.gradcam import grad_cam
 from common.store.checkpoint import load_checkpoint
@@ -197,7 +199,8 @@ def test_an_unstable_model_is_blamed_and_not_the_libraries(tmp_path, capsys):
     for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
         norm.momentum = 1
         norm.weight.data.fill_(4), norm.bias.data.fill_(-4)  # every layer amplifies a change in its input
-    model(torch.rand(3, 3, 64, 64))
+    random = np.random.default_rng(0)
+    model(as_input(torch.from_numpy(np.stack([draw_panel(random, (64, 64), (10, 32))[0] for _ in range(3)]))))
     dataclasses.replace(checkpoint, weights=model.state_dict()).save(tmp_path / "wild.pt")
     assert "numerically unstable" in refusal(capsys, "export", "--weights", tmp_path / "wild.pt")
     assert [path.name for path in tmp_path.iterdir()] == ["wild.pt"]

@@ -111,6 +111,19 @@ def test_saved_labels_are_what_was_read_and_read_back_alike(leaky, tmp_path):
     assert found["val", "val/same.png"] == [("scratchs", [51, 51, 26, 26])]
 
 
+def test_saved_labels_keep_their_splits_and_never_hide_their_source(tmp_path):
+    data = make(tmp_path / "data", labelled({"a.png": photo(0), "b.png": photo(1)}))
+    make(data, {"train.txt": "a.png", "test.txt": "b.png"})
+    assert command("check_data", data, "--save-labels", data / "all.json", "--out", tmp_path / "out") == 0
+    make(data, {"a.txt": "0 .5 .5 .5 .5\n0 .1 .1 .1 .1"})
+    for source, boxes in ((data, 2), (data / "all.json", 1)):
+        splits = read_dataset(source).splits
+        assert {name: [len(record.labels) for record in splits[name]] for name in splits} == {
+            "train": [boxes],
+            "test": [1],
+        }
+
+
 def test_a_class_that_val_lacks_is_noted_and_not_shown_as_calibrated(leaky, tmp_path, capsys):
     make(leaky, {"train/4.txt": "2 .5 .5 .5 .5"})
     assert command("check_data", leaky, "--out", tmp_path / "out", "image_size=64") == 0

@@ -110,6 +110,43 @@ READ = {
         | {"dent/masks/a.jpg": mask(BOX), "hole/masks/a.jpg": mask(SMALL)},
         {"dent/images/a.jpg": [["dent", *BOX]], "hole/images/a.jpg": [["hole", *SMALL]]},
     ),
+    "a mask for each class": (
+        {"images/a.jpg": None, "masks/dent/a.png": mask(BOX), "masks/hole/a.png": mask(SMALL)},
+        {"images/a.jpg": [["dent", *BOX], ["hole", *SMALL]]},
+    ),
+    "numbered masks": (
+        {"a.jpg": None, "a_mask1.png": mask(BOX), "a_mask2.png": mask(SMALL)},
+        {"a.jpg": [["defect", *SMALL], ["defect", *BOX]]},
+    ),
+    "a folder of masks for each image": (
+        {f"test/{name}.png": None for name in ("good/0", "dent/0", "dent/1")}
+        | {"ground_truth/dent/0/0.png": mask(BOX), "ground_truth/dent/1/0.png": mask(SMALL)},
+        {"test/good/0.png": [], "test/dent/0.png": [["dent", *BOX]], "test/dent/1.png": [["dent", *SMALL]]},
+    ),
+    "a class list outranks folders, and leaves 255 to be ignored": (
+        {"monday/images/a.jpg": None, "monday/masks/a.png": mask(BOX, SMALL, values=(2, 255))}
+        | {"friday/images/b.jpg": None, "friday/masks/b.png": mask(BOX, values=(1,))}
+        | {"classes.txt": "unlabeled\ndent\nhole"},
+        {"monday/images/a.jpg": [["hole", *BOX]], "friday/images/b.jpg": [["dent", *BOX]]},
+    ),
+    "cvat's masks": (
+        {"JPEGImages/a.jpg": None, "labelmap.txt": "background:0,0,0::\ndent:90,90,90::"}
+        | {"SegmentationClass/a.png": mask(BOX, values=(90,)), "SegmentationObject/a.png": mask(BOX)},
+        {"JPEGImages/a.jpg": [["dent", *BOX]]},
+    ),
+    "a dim region beside a bright one in a jpeg": (
+        {"images/a.png": None, "masks/a.jpg": mask(BOX, [53, 2, 58, 8], values=(255, 100))},
+        {"images/a.png": [["defect", 15, 10, 45, 30], ["defect", 53, 2, 58, 8]]},
+    ),
+    "a black stroke on a clear layer": (
+        {"images/a.jpg": None, "masks/a.png": np.dstack([mask()] * 3 + [mask(BOX)])},
+        {"images/a.jpg": [["defect", *BOX]]},
+    ),
+    "nested and deleted objects": (
+        {"a.jpg": None, "a.xml": tags(annotation=tags(objects=tags(object=tags(name="dent", bndbox=CORNERS))))}
+        | {"b.jpg": None, "b.xml": voc(tags(deleted=1, bndbox=CORNERS))},
+        {"a.jpg": [["dent", *BOX]], "b.jpg": []},
+    ),
     "names that differ in case or escapes": (
         {"images/A 1.jpg": None, "labels/a%201.txt": ROW, "classes.txt": "Classes:\ndent"},
         {"images/A 1.jpg": [["dent", *BOX]]},
@@ -159,6 +196,22 @@ REFUSED = {
     "shares of the image": {"a.jpg": None, "a.json": coco(bbox=[0.25, 0.25, 0.5, 0.5])},
     "annotation 1.*has no name": {"a.jpg": None, "a.json": coco(bbox=[1, 2, 3, 4]).replace("dent", "")},
     "shape 1.*has no name": {"a.jpg": None, "a.json": labelme(RECTANGLE | {"label": None})},
+    "YOLO's are cx": {"a.jpg": None, "a.txt": "0 .6 .6 .9 .9\n0 .1 .1 .4 .4\n0 .7 .2 .9 .6"},
+    "folder of defective parts": {
+        "NG/a.jpg": None,
+        "NG/a.txt": ROW,
+        "NG/b.jpg": None,
+        "OK/c.jpg": None,
+        "OK/c.txt": "",
+    },
+    "has as a good part": {"a.jpg": None, "b.jpg": None, "mended.json": coco("b.jpg", bbox=[5, 5, 9, 9])}
+    | {"train.json": coco(bbox=[5, 5, 9, 9]).replace('}], "ann', '}, {"id": 2, "file_name": "b.jpg"}], "ann')},
+    "same id": {"a.jpg": None, "a.json": coco(bbox=[5, 5, 9, 9]).replace('"dent"}', '"dent"}, {"id": 1, "name": "x"}')},
+    "bad `flags`": {"a.jpg": None, "a.json": '{"shapes": [], "flags": ["x"]}'},
+    "black background": {"a.jpg": None, "a_mask.png": ~mask([20, 0, 23, 30])},
+    "too faint": {"images/a.png": None, "masks/a.jpg": mask(BOX, values=(3,))},
+    "blurred": {"a.jpg": None, "a_mask.png": mask(BOX, SMALL, values=(100, 200))}
+    | {"b.jpg": None, "b_mask.png": cv2.GaussianBlur(mask(BOX), (0, 0), 2)},
     "look like corners": {"a.jpg": None, "a.json": coco(bbox=[30, 20, 55, 38])},
     "'spline', which we do not know": {"a.jpg": None, "a.json": labelme({"shape_type": "spline", "points": DIAMOND})},
 }

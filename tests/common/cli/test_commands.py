@@ -198,7 +198,7 @@ def test_an_unstable_model_is_blamed_and_not_the_libraries(tmp_path, capsys):
     model = checkpoint.build_model().train()
     for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
         norm.momentum = 1
-        norm.weight.data.fill_(4), norm.bias.data.fill_(-4)  # every layer amplifies a change in its input
+        norm.weight.data.fill_(8), norm.bias.data.fill_(-8)  # every layer amplifies a change in its input
     random = np.random.default_rng(0)
     model(as_input(torch.from_numpy(np.stack([draw_panel(random, (64, 64), (10, 32))[0] for _ in range(3)]))))
     dataclasses.replace(checkpoint, weights=model.state_dict()).save(tmp_path / "wild.pt")

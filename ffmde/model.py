@@ -61,10 +61,10 @@ class DETR(Detector):
         noisy = NoisyQueries(*prompts) if prompts else None
         ordinary, denoised = self.decoder(self.pyramid(images), noisy)
         size = extent(images.shape[2], images.shape[3], images.device)
-        outputs = Outputs(torch.stack(ordinary.logits), torch.stack(ordinary.boxes), size)
+        logits, boxes = torch.stack(ordinary.logits), torch.stack(ordinary.boxes)
         if noisy is None:
-            return outputs
-        return outputs._replace(denoised=Denoised(torch.stack(denoised.logits), torch.stack(denoised.boxes), noisy))
+            return Outputs(logits, boxes, size)
+        return Outputs(logits, boxes, size, Denoised(torch.stack(denoised.logits), torch.stack(denoised.boxes), noisy))
 
     def pyramid(self, images: Tensor) -> list[Tensor]:
         *finer, c3, c4, c5 = pyramid_of(self.backbone, images)

@@ -1,7 +1,6 @@
 """From a checkpoint onwards, through the commands that users type."""
 
 import csv
-import dataclasses
 import json
 import re
 import shutil
@@ -12,16 +11,15 @@ import pytest
 import torch
 
 from common.data.readers import read_dataset
-from common.data.synthetic import draw_panel
 from common.fonts import legible
-from common.inference.onnx import as_input
+from common.inference.network import Decoded
 from common.inference.predictor import Predictor
 from common.reports.gradcam import grad_cam
 from common.store.checkpoint import load_checkpoint
 from common.store.experiment_files import load_experiment
 from common.studies.costs import model_size
 from ffmde.cem import Embedding
-from tests.helpers import ROOT, checkpoint_of, command, make, refusal, tiny
+from tests.helpers import ROOT, command, make, refusal
 
 
 def read(path):
@@ -192,18 +190,12 @@ def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp
             np.testing.assert_allclose(theirs, ours, atol=1e-2)
 
 
-def test_an_unstable_model_is_blamed_and_not_the_libraries(tmp_path, capsys):
+def test_an_unstable_model_is_blamed_and_not_the_libraries(trained, tmp_path, capsys, monkeypatch):
     pytest.importorskip("onnxruntime")
-    checkpoint = checkpoint_of(tiny("yolo12s"))
-    model = checkpoint.build_model().train()
-    for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
-        norm.momentum = 1
-        norm.weight.data.fill_(8), norm.bias.data.fill_(-8)  # every layer amplifies a change in its input
-    random = np.random.default_rng(0)
-    model(as_input(torch.from_numpy(np.stack([draw_panel(random, (64, 64), (10, 32))[0] for _ in range(3)]))))
-    dataclasses.replace(checkpoint, weights=model.state_dict()).save(tmp_path / "wild.pt")
-    assert "numerically unstable" in refusal(capsys, "export", "--weights", tmp_path / "wild.pt")
-    assert [path.name for path in tmp_path.iterdir()] == ["wild.pt"]
+    forward = Decoded.forward  # with a first layer that makes rounding errors a million times larger:
+    monkeypatch.setattr(Decoded, "forward", lambda self, images: forward(self, (1e6 * images.cumsum(-1)).sin()))
+    words = ["--weights", trained / "best.pt", "--out", tmp_path / "a.onnx"]
+    assert "numerically unstable" in refusal(capsys, "export", *words) and not list(tmp_path.iterdir())
 
 
 def test_cem_exports_exactly_at_an_awkward_size():

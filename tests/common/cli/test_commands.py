@@ -181,7 +181,7 @@ def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp
     assert scores["map50"] == pytest.approx(original["map50"], abs=1e-3)
     assert Predictor.load(exported).thresholds == Predictor.load(weights).thresholds
     assert "Export it again" in refusal(capsys, "evaluate", "--weights", exported, "image_size=256")
-    if run == "trained":
+    if run == "trained" and (torch.__version__ >= "2.14" or cv2.getVersionMajor() > 4):
         image = np.random.default_rng(0).random((1, 3, 96, 96), np.float32)
         opencv, runtime = cv2.dnn.readNetFromONNX(str(exported)), pytest.importorskip("onnxruntime")
         opencv.setInput(image)

@@ -13,8 +13,9 @@ setup: .venv/ready
 demo: setup
 	$(BIN)/python tools/train.py --exp experiments/ppfs_full.py
 
+# The tests are small, so two processes of one thread are much faster than one of two.
 test: setup
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -65,6 +65,12 @@ def test_a_jpeg_with_its_middle_missing_is_an_error(seed, tmp_path):
         read_image(make(tmp_path, {"gap.jpg": content[:start] + content[start + len(content) // 3 :]}) / "gap.jpg")
 
 
+def test_a_jpeg_that_a_webcam_has_padded_is_sound(tmp_path):
+    content = cv2.imencode(".jpg", texture(0))[1].tobytes()
+    make(tmp_path, {"clean.jpg": content, "padded.jpg": content[:-2] + bytes(20) + content[-2:] + bytes(99)})
+    assert (read_image(tmp_path / "padded.jpg") == read_image(tmp_path / "clean.jpg")).all()
+
+
 def test_any_unicode_path_is_written_and_read(tmp_path):
     write_image(path := tmp_path / "数据 é🔩" / "缺陷0001.png", texture(0))
     assert (read_image(path) == texture(0)).all()

@@ -73,8 +73,7 @@ def evaluate(
     if data is None and not data_settings.data and demo.exists():
         data = demo
     dataset, split, leaked = open_split(data, data_settings, split, good, checkpoint)
-    if "max_detections" not in settings:
-        predictor.max_detections = max(predictor.max_detections, detections_needed(dataset.split(split)))
+    make_room(predictor, dataset.split(split), settings)
     if calibrate or data_settings.required_recall != checkpoint.data.required_recall:
         predictor.thresholds = _thresholds_from_val(predictor, dataset, data_settings.required_recall)
     if calibrate:
@@ -112,6 +111,12 @@ def open_split(
         dataset.splits[split] = dataset.split(split) + good_parts
         leaked = np.concatenate([leaked, np.zeros(len(good_parts), bool)])
     return dataset, split, leaked
+
+
+def make_room(predictor: Predictor, records: Sequence[Record], settings: dict[str, Any]) -> None:
+    """Crowded images lift the cap on detections, unless the user has set one."""
+    if "max_detections" not in settings:
+        predictor.max_detections = max(predictor.max_detections, detections_needed(records))
 
 
 def score_predictor(predictor: Predictor, dataset: Dataset, split: str, leaked: np.ndarray) -> Evaluation:

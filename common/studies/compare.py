@@ -14,12 +14,11 @@ from common.errors import UserError
 from common.experiment import Experiment
 from common.figures import as_png
 from common.files import require_path, write_atomically
-from common.inference.evaluation import detect_as
+from common.inference.evaluation import detect_as, make_room
 from common.inference.loading import open_network, with_settings
 from common.inference.predictor import Predictor
 from common.overrides import override
 from common.runtime import Runtime
-from common.scoring.matching import detections_needed
 from common.store.blueprint import Supplied
 from common.store.checkpoint import load_checkpoint
 from common.studies import comparison_charts, comparison_tables
@@ -129,7 +128,7 @@ def _add_run(entry: Entry, run: Run, dataset: Dataset, split: str, supplied: Sup
         entry.costs = model_size(checkpoint.build_model(supplied), settings.size)
         entry.costs |= latency(network, settings.size, Runtime.choose(settings), seconds=0.5)
     predictor = Predictor(network, checkpoint.description, batch_size)
-    predictor.max_detections = max(predictor.max_detections, detections_needed(dataset.split(split)))
+    make_room(predictor, dataset.split(split), changes)
     entry.detections.append(detect_as(dataset.classes, predictor, dataset.split(split)))
 
 

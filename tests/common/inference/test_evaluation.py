@@ -11,6 +11,7 @@ from common.data.readers import read_dataset
 from common.errors import UserError
 from common.inference.evaluation import evaluate
 from common.inference.predictor import Predictor
+from common.studies.compare import compare
 from tests.helpers import labelled, make, photo
 
 
@@ -58,6 +59,11 @@ def test_a_crowded_set_lifts_the_cap_on_a_models_detections(trained, easy_data, 
     make(data, {"a.png": np.tile(cv2.imread(str(easy_data / "images/test/test_0001.jpg")), (8, 8, 1))})
     found = [evaluate(trained / "best.pt", data, image_size=768, **cap) for cap in ({}, {"max_detections": 50})]
     assert len(found[0].detections[0].labels) > 300 and len(found[1].detections[0].labels) <= 50
+
+
+def test_compare_keeps_to_a_cap_that_is_given(trained):
+    (entry,) = compare([trained], max_detections=2).entries
+    assert max(len(found.labels) for found in entry.detections[0]) == 2
 
 
 def test_results_for_a_set_in_one_piece_are_scored_whole(tmp_path):

@@ -15,7 +15,7 @@ from common.data.twins import Twins
 
 def audit(dataset: Dataset, twins: Twins) -> dict[str, Any]:
     """What `check_data --json` writes."""
-    records = list({record.path: record for split in dataset.splits.values() for record in split}.values())
+    records = dataset.all_records()
     counts = _class_counts(records, dataset.classes)
     problems = [*dataset.problems, *_suspect_classes(counts, str(dataset.root)), *_conflicts(records, twins)]
     problems += classes_absent_from(dataset, "val")

@@ -76,6 +76,10 @@ class Dataset:
     def name_of(self, record: Record) -> str:
         return Path(os.path.relpath(record.path, self.root)).as_posix()
 
+    def all_records(self) -> list[Record]:
+        """One for each image file, though several splits may list it."""
+        return list({record.path: record for split in self.splits.values() for record in split}.values())
+
     def with_classes(self, names: Sequence[str]) -> "Dataset":
         """With those of `names` that it lacks added after its own, under numbers that it does not use."""
         added = [name for name, index in zip(names, match_classes(names, self.classes)) if index < 0]

@@ -27,7 +27,7 @@ class Twins:
     @classmethod
     def find(cls, dataset: Dataset, group: str = "", within_train: bool = True) -> "Twins":
         """Copies `within_train` matter only for cutting a split from it, and take most of the time."""
-        records = list({record.path: record for split in dataset.splits.values() for record in split}.values())
+        records = dataset.all_records()
         held_out = {record.path for name in ("val", "test") for record in dataset.splits.get(name, [])}
         paths = [record.path for record in records]
         links, sketches = find_duplicates(records, dataset.problems, [path in held_out for path in paths], within_train)
@@ -63,7 +63,7 @@ class Twins:
 
 
 def refuse_idle_group(dataset: Dataset, pattern: str) -> None:
-    paths = {str(record.path) for records in dataset.splits.values() for record in records}
+    paths = {str(record.path) for record in dataset.all_records()}
     if pattern and paths <= {problem.where for problem in dataset.problems if problem.kind == "in no group"}:
         example = Path(min(paths)).name
         raise UserError(

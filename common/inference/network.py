@@ -35,12 +35,7 @@ class Decoded(nn.Module):
 def place(decoded: Decoded, runtime: Runtime) -> Decoded:
     decoded.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     packages = {type(module).__module__.partition(".")[0] for module in decoded.modules()}
-    if not packages <= {
-        "torch",
-        "timm",
-        "common",
-        *FAMILIES,
-    }:  # a block of the user's may leave autocast, and need fp32
+    if not packages <= {"torch", "timm", "common", *FAMILIES}:  # a user's block may leave autocast, and need fp32
         return decoded
     for module in decoded.modules():
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):

@@ -15,6 +15,7 @@ from common.data.images import to_eight_bits
 from common.data.tiles import tile_windows
 from common.errors import UserError
 from common.inference.loading import with_settings
+from common.inference.onnx import as_input
 from common.inference.predictor import View
 from common.inference.sources import find_files, frames
 from common.reports.gradcam import grad_cam_figure
@@ -56,4 +57,4 @@ def _some_images(files: list[Path], settings: Preprocessing) -> Tensor:
             break
     if not views:
         raise UserError("None of the files could be read.")
-    return torch.from_numpy(np.stack(views[:IMAGES])).permute(0, 3, 1, 2) / 255
+    return as_input(torch.from_numpy(np.stack(views[:IMAGES])))

@@ -33,7 +33,8 @@ def read_coco(
         return named[-1] if named else split_of(path.parent, root)
 
     splits = {path: split_named_by(path) for path in documents}
-    index = ImageIndex(images_among(files), root)
+    present = images_among(files)
+    index = ImageIndex(present, root)
     annotated: dict[str, dict[Path, Annotation]] = {}
     category_ids: dict[str, int] = {}
     sources: dict[Path, Path] = {}  # the file that labels each image
@@ -68,7 +69,7 @@ def read_coco(
                 problems.append(Problem("ambiguous label", str(path), detail, fatal=True))
             annotated.setdefault(split, {})[image], sources[image] = annotation, path
     folders = {image.parent for image in sources}
-    for image in (image for image in images_among(files) if image.parent in folders and image not in sources):
+    for image in (image for image in present if image.parent in folders and image not in sources):
         problems.append(Problem("image left out", str(image), "no COCO file lists it."))
     by_id = dict(sorted(category_ids.items(), key=lambda item: item[1]))
     return {split: list(images.items()) for split, images in annotated.items()}, by_id

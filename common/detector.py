@@ -8,7 +8,7 @@ model.decode(outputs)                  -> candidate boxes and their class scores
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, device, nn
 
 
 class Targets(NamedTuple):
@@ -68,6 +68,10 @@ class Detector(nn.Module):
     def decode(self, outputs: Any) -> tuple[Tensor, Tensor]:
         """Boxes (B, N, 4) as pixel xyxy, and scores (B, N, K) in [0, 1]; both fp32."""
         raise NotImplementedError
+
+    def opposite_candidates(self, size: tuple[int, int], device: device) -> Tensor | None:
+        """(N,): for each candidate, the one at its place after a half turn. None if they have no fixed places."""
+        return None
 
     def head_module(self) -> nn.Module:
         """The module whose first argument is the feature pyramid, where Grad-CAM listens."""

@@ -6,7 +6,7 @@ This module and its subclasses import torch only inside methods, so that `--help
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from common.errors import UserError
 from common.settings import (
@@ -28,6 +28,20 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from common.detector import BoxCensus, Criterion, Detector
+
+
+class Outlook(NamedTuple):
+    """What a model is chosen for."""
+
+    small_defect: float  # its size at the network's input, in pixels
+    on_gpu: bool
+    offline: bool  # nothing may be downloaded
+    start: dict[str, Any]  # the settings of the model in --weights, if there is one
+
+
+class Choice(NamedTuple):
+    value: Any
+    reason: str
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -55,6 +69,24 @@ class Experiment(
     RuntimeSettings, Optimisation, Augmentation, Postprocessing, Preprocessing, DataSettings, Architecture
 ):
     demo: ClassVar[dict[str, Any]] = {}  # the settings that cut a run down to a few minutes on two cores
+    plannable: ClassVar[tuple[str, ...]] = (
+        *("tile", "image_size", "crop", "mosaic", "focus", "quarter_turns"),
+        *("batch_size", "epoch_steps", "epochs"),
+    )
+
+    @property
+    def sample_size(self) -> tuple[int, int]:
+        """The (height, width) of what the model trains on."""
+        return self.crop_size or self.size
+
+    @property
+    def finest_cell(self) -> int:
+        """The side in pixels of a cell of the finest level that the model has, or could be given."""
+        return 8
+
+    def plan_model(self, outlook: Outlook) -> dict[str, Choice]:
+        """Values for the settings that a subclass adds to `plannable`. Only those that are `auto` are taken."""
+        return {}
 
     def build_criterion(self) -> Criterion:
         """If it is a module, its parameters learn beside the model's, and are kept for resuming."""

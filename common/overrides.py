@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from common.errors import UserError, suggest
-from common.values import as_word, convert, expected
+from common.values import AUTO, as_word, convert, expected
 
 Group = TypeVar("Group")
 
@@ -47,6 +47,8 @@ def read_changes(settings: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_value(settings: Any, key: str, value: Any, typed: bool = False) -> Any:
     """`value` as the type that the setting is declared with."""
+    if key in getattr(settings, "plannable", ()) and isinstance(value, str) and value.lower() == AUTO:
+        return AUTO
     kind = _declared_types(type(settings)).get(key, Any)  # type: ignore[arg-type]
     try:
         return convert(value, kind, typed)

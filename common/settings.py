@@ -11,18 +11,21 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from common.errors import UserError
 from common.overrides import read_value
-from common.values import Size, as_word
+from common.values import AUTO, Size, as_word
 
 STRIDE = 32  # of the coarsest feature map
+INPUT_RULE = f"a multiple of {STRIDE}, and at least {2 * STRIDE}"
 
 
 @dataclass(kw_only=True, frozen=True)
 class Settings:
     """A group of settings. Values written in Python are checked just as typed ones are."""
+
+    plannable: ClassVar[tuple[str, ...]] = ()  # the settings that may be AUTO until the data has been read
 
     def __post_init__(self) -> None:
         _refuse_undeclared(type(self))
@@ -45,10 +48,15 @@ def _refuse_undeclared(kind: type[Settings]) -> None:
             )
 
 
+def is_open(settings: Settings, name: str) -> bool:
+    """Whether it is left to the planner."""
+    return name in settings.plannable and getattr(settings, name) == AUTO
+
+
 def require(settings: Settings, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
     for name in names.split():
         value = getattr(settings, name)
-        if not holds(value):
+        if not (is_open(settings, name) or holds(value)):
             raise UserError(f"{name}={as_word(value)}: it must be {rule}.")
 
 
@@ -60,6 +68,15 @@ def require_non_negative(settings: Settings, group: type[Settings]) -> None:
 
 def names_of(*groups: type[Settings]) -> list[str]:
     return [field.name for group in groups for field in fields(group)]
+
+
+def _both_sides(size: Size) -> tuple[int, int]:
+    height, width = (size, size) if isinstance(size, int) else size
+    return height, width
+
+
+def _is_input_size(size: Size) -> bool:
+    return all(side >= 2 * STRIDE and side % STRIDE == 0 for side in _both_sides(size))
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -75,16 +92,14 @@ class Preprocessing(Settings):
     @property
     def size(self) -> tuple[int, int]:
         """The network's input as (height, width)."""
-        if isinstance(self.image_size, int):
-            return self.image_size, self.image_size
-        height, width = self.image_size
-        return height, width
+        if self.image_size == AUTO:
+            raise UserError("image_size=auto is worked out when training reads its data. Here, give a size.")
+        return _both_sides(self.image_size)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_non_negative(self, Preprocessing)
-        fits = all(side >= 2 * STRIDE and side % STRIDE == 0 for side in self.size)
-        require(self, "image_size", f"a multiple of {STRIDE}, and at least {2 * STRIDE}", lambda _: fits)
+        require(self, "image_size", INPUT_RULE, _is_input_size)
         require(self, "bit_depth", "auto, or from 8 to 16", lambda value: value is None or 8 <= value <= 16)
         require(self, "tile", f"0, or at least {STRIDE}", lambda value: value == 0 or value >= STRIDE)
         require(self, "tile_overlap", "below 1", lambda value: value < 1)
@@ -96,6 +111,7 @@ class Postprocessing(Settings):
 
     nms_iou: float | None = None  # drop a box that overlaps a better one by this; auto is 0.7, or no NMS for DETRs
     max_detections: int | None = None  # in an image or tile; auto is 300, or twice the data's most boxes in one
+    half_turn: bool = False  # also look at each image upside down, and average: more accurate, at half the speed
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -127,14 +143,18 @@ class DataSettings(Settings):
 
 @dataclass(kw_only=True, frozen=True)
 class Augmentation(Settings):
-    mosaic: float = 1.0  # probability
+    crop: Size = 0  # train on parts of this size, cut from the images once they fit image_size; 0 keeps them whole
+    focus: float = 0.75  # the share of crops that are placed round a defect
+    mosaic: float = 1.0  # probability; with crops, that a part with room to spare is halved for another
     mixup: float = 0.15  # probability
     mosaic_off_epochs: int = 10  # the last epochs, with neither mosaic nor MixUp
     zoom: float = 0.5  # images are scaled by U(1 - zoom, 1 + zoom)
-    shift: float = 0.1  # and moved by up to this share of their size
+    shift: float = 0.1  # and moved by up to this share of their size; a crop passes their edge by as much of its own
+    aspect: float = 0.0  # one side is stretched, and the other squeezed, by a factor of up to 1 + this
     hue: float = 0.015  # the largest turn of the hue circle
     saturation: float = 0.7  # gain of 1 ± this
     brightness: float = 0.4  # gain of 1 ± this
+    contrast: float = 0.0  # gain of 1 ± this, about the mean
     flip_horizontal: float = 0.5  # probability
     flip_vertical: float = 0.0  # probability
     quarter_turns: float = 0.0  # probability of a turn by 90, 180 or 270 degrees
@@ -143,12 +163,17 @@ class Augmentation(Settings):
     noise: float = 0.0  # Gaussian noise, with a sigma of up to this share of full white
     min_visible: float = 0.1  # a box is dropped once no more than this share of it is in view
 
+    @property
+    def crop_size(self) -> tuple[int, int] | None:
+        return _both_sides(self.crop) if self.crop else None
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_non_negative(self, Augmentation)
-        shares = "mosaic mixup flip_horizontal flip_vertical quarter_turns shift noise"
+        require(self, "crop", f"0, or {INPUT_RULE}", lambda value: value == 0 or _is_input_size(value))
+        shares = "focus mosaic mixup flip_horizontal flip_vertical quarter_turns shift noise"
         require(self, shares, "at most 1", lambda value: value <= 1)
-        require(self, "zoom min_visible", "below 1", lambda value: value < 1)
+        require(self, "zoom contrast min_visible", "below 1", lambda value: value < 1)
         require(self, "hue", "at most 0.4", lambda value: value <= 0.4)
         require(self, "rotation", "at most 180", lambda value: value <= 180)
 
@@ -158,6 +183,8 @@ class Optimisation(Settings):
     """The schedule, which is the same on any number of devices."""
 
     epochs: int = 200
+    epoch_steps: int = 0  # batches an epoch; 0 shows each image once
+    minutes: float | None = None  # the effort, from which epochs=auto and epoch_steps=auto are set; auto is 10
     patience: int = 0  # stop once this many epochs have passed without a new best; 0 never stops early
     batch_size: int = 16  # images a batch, which the ranks share out
     images_per_step: int = 64  # accumulate batches up to this many images an update; 0 never accumulates
@@ -182,6 +209,7 @@ class Optimisation(Settings):
         super().__post_init__()
         require_non_negative(self, Optimisation)
         require(self, "epochs batch_size lr clip_norm ema_ramp", "above 0", lambda value: value > 0)
+        require(self, "minutes", "auto, or above 0", lambda value: value is None or value > 0)
         require(self, "momentum ema_decay", "below 1", lambda value: value < 1)
 
 

@@ -15,6 +15,7 @@ BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "n
 COLLECTIONS = (tuple, list, set, frozenset, collections.abc.Sequence)
 MAPPINGS = (dict, collections.abc.Mapping)
 Size = int | tuple[int, int]
+AUTO: Any = "auto"  # leaves a setting to the planner
 
 
 def to_primitive(value: Any) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from common.errors import UserError
 
+HUB_FILE = "model.safetensors"
 SAFE_TORCH = "2.10"  # before it, a crafted file could run code despite weights_only (CVE-2026-24747)
 
 
@@ -33,10 +34,14 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def fetch_from_hub(model: str) -> Path:
-    from huggingface_hub import hf_hub_download
+    """Once it is in the cache, the network is not asked again."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+    cached = try_to_load_from_cache(model, HUB_FILE)
+    if isinstance(cached, str):
+        return Path(cached)
     try:
-        return Path(hf_hub_download(model, "model.safetensors"))
+        return Path(hf_hub_download(model, HUB_FILE))
     except Exception as error:  # offline, refused, absent: the cure is the same
         raise UserError(
             f"Could not download {model} from huggingface.co ({type(error).__name__}). "

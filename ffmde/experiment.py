@@ -144,6 +144,7 @@ class DETRExperiment(DETRArchitecture, Experiment):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_non_negative(self, DETRExperiment)
+        require(self, "half_turn", "false, since queries have no fixed places", lambda value: not value)
 
 
 experiment = DETRExperiment(cem=True, lohcs=True, bbdes_stages=1, attention="tssa", atup=True)

@@ -6,6 +6,7 @@ There are M labelled boxes and A cells an image. Every matrix here is (B, M, A).
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from common import ranks
@@ -25,11 +26,18 @@ class Assignment(NamedTuple):
 
 @torch.no_grad()
 def assign(
-    boxes: Tensor, scores: Tensor, centres: Tensor, targets: Targets, picks: int = 10, keep_best: bool = False
+    boxes: Tensor,
+    scores: Tensor,
+    centres: Tensor,
+    targets: Targets,
+    picks: int = 10,
+    keep_best: bool = False,
+    least_quality: float = 0.0,
 ) -> Assignment:
     """From predicted boxes (B, A, 4) and scores (B, A, K). With `keep_best`, a box ends up with one cell at most."""
     candidate = _centre_is_inside(centres, targets)
-    overlap = complete_iou(targets.boxes[:, :, None], boxes[:, None]).clamp(min=0) * candidate  # u
+    fit = complete_iou(targets.boxes[:, :, None], boxes[:, None])
+    overlap = (_never_zero(fit) if least_quality else fit.clamp(min=0)) * candidate  # u
     score = scores.transpose(1, 2).take_along_dim(targets.labels[..., None], 1)  # of each box's own class
     alignment = score**ALPHA * overlap**BETA  # t
 
@@ -39,7 +47,7 @@ def assign(
     if keep_best:
         positive = _best(alignment, positive, 1)
 
-    quality = _quality(alignment * positive, overlap * positive)
+    quality = _quality(alignment * positive, overlap * positive, least_quality)
     quality = torch.maximum(quality, _floor(quality, positive) * positive)
     return Assignment(
         boxes=targets.boxes.take_along_dim(owner[..., None], 1),
@@ -69,11 +77,20 @@ def _settle(picked: Tensor, candidate: Tensor, overlap: Tensor) -> Tensor:
     return torch.where(has_claim, overlap, -1).max(1).indices
 
 
-def _quality(alignment: Tensor, overlap: Tensor) -> Tensor:
-    """The alignment, rescaled so that each box's best cell aims at that box's best overlap."""
-    best_overlap = overlap.amax(2, keepdim=True)
+def _quality(alignment: Tensor, overlap: Tensor, least: float) -> Tensor:
+    """The alignment, rescaled so that each box's best cell aims at that box's best overlap.
+
+    `least` is ours. A box far smaller than the first guesses overlaps none of them, and so gets no weight; among larger
+    boxes it then never gets any. With `least`, every box has a share of the loss from the start.
+    """
+    best_overlap = overlap.amax(2, keepdim=True).clamp(min=least)
     best_alignment = alignment.amax(2, keepdim=True)
-    return alignment * (best_overlap / (best_alignment + 1e-9))
+    return alignment * (best_overlap / (best_alignment + (1e-30 if least else 1e-9)))
+
+
+def _never_zero(fit: Tensor) -> Tensor:
+    """Like `clamp(min=0)`, but cells that all miss a box can still be ranked."""
+    return F.softplus(fit, beta=20).clamp(min=1e-3)
 
 
 def _floor(quality: Tensor, positive: Tensor) -> Tensor:

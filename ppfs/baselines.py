@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from common.layers import Aggregate, ParallelUnits, Unit, depthwise_unit
 from ppfs.blocks import AreaAttention, AttentionBlock, Bottleneck, c3k2
 from ppfs.head import Head
-from ppfs.model import YOLO, Backbone, Neck
+from ppfs.model import Backbone
 from ppfs.two_heads import TwoHeadYOLO
 from ppfs.yolo12 import YOLO12, Scale, step_down
 
@@ -18,10 +18,10 @@ from ppfs.yolo12 import YOLO12, Scale, step_down
 class YOLO11(YOLO12):
     def backbone(self) -> Backbone:
         *_, width4, width5 = self.widths
-        to_c3 = self.layers_to_c3()
+        to_c2, to_c3 = self.first_stages()
         to_c4 = [step_down(width4, width4), c3k2(width4, width4, self.depth, deep=True)]
         to_c5 = [step_down(width4, width5), c3k2(width5, width5, self.depth, deep=True)]
-        return Backbone(to_c3, to_c4, [*to_c5, SPPF(width5), PSA(width5, twice=self.depth == 2)])
+        return Backbone(to_c2, to_c3, to_c4, [*to_c5, SPPF(width5), PSA(width5, twice=self.depth == 2)])
 
     def neck_block(self, name: str, inputs: int, outputs: int) -> nn.Module:
         return c3k2(inputs, outputs, self.depth, deep=self.large or name == "p5")
@@ -35,20 +35,16 @@ class YOLOv8(YOLO12):
 
     def backbone(self) -> Backbone:
         *_, width3, width4, width5 = self.widths
-        to_c3 = self.layers_to_c3()
+        to_c2, to_c3 = self.first_stages()
         to_c4 = [step_down(width3, width4), c2f(width4, width4, 2 * self.depth, residual=True)]
         to_c5 = [step_down(width4, width5), c2f(width5, width5, self.depth, residual=True), SPPF(width5)]
-        return Backbone(to_c3, to_c4, to_c5)
+        return Backbone(to_c2, to_c3, to_c4, to_c5)
 
-    def layers_to_c3(self) -> list[nn.Module]:
+    def first_stages(self) -> tuple[list[nn.Module], list[nn.Module]]:
         width1, width2, width3, *_ = self.widths
-        return [
-            step_down(3, width1),
-            step_down(width1, width2),
-            c2f(width2, width2, self.depth, residual=True),
-            step_down(width2, width3),
-            c2f(width3, width3, 2 * self.depth, residual=True),
-        ]
+        to_c2 = [step_down(3, width1), step_down(width1, width2), c2f(width2, width2, self.depth, residual=True)]
+        to_c3 = [step_down(width2, width3), c2f(width3, width3, 2 * self.depth, residual=True)]
+        return to_c2, to_c3
 
     def neck_block(self, name: str, inputs: int, outputs: int) -> nn.Module:
         return c2f(inputs, outputs, self.depth)
@@ -60,6 +56,7 @@ class YOLOv8(YOLO12):
 class YOLOv10(YOLOv8):
     """Scale s is scale n at twice the width. The published YOLOv10-S also has a CIB in its last stage."""
 
+    detector = TwoHeadYOLO
     BLOCKS_WITH_CIB: ClassVar[dict[str, set[str]]] = {
         "n": {"p5"},
         "s": {"p5"},
@@ -69,10 +66,10 @@ class YOLOv10(YOLOv8):
 
     def backbone(self) -> Backbone:
         *_, width3, width4, width5 = self.widths
-        to_c3 = self.layers_to_c3()
+        to_c2, to_c3 = self.first_stages()
         to_c4 = [SeparableDown(width3, width4), c2f(width4, width4, 2 * self.depth, residual=True)]
         to_c5 = [SeparableDown(width4, width5), self._block("c5", width5, width5, residual=True)]
-        return Backbone(to_c3, to_c4, [*to_c5, SPPF(width5), PSA(width5)])
+        return Backbone(to_c2, to_c3, to_c4, [*to_c5, SPPF(width5), PSA(width5)])
 
     def neck_block(self, name: str, inputs: int, outputs: int) -> nn.Module:
         return self._block(name, inputs, outputs, residual=False)
@@ -82,9 +79,6 @@ class YOLOv10(YOLOv8):
 
     def head(self, widths: Sequence[int], num_classes: int) -> Head:
         return Head(widths, num_classes)
-
-    def detector(self, backbone: nn.Module, neck: Neck, head: Head) -> YOLO:
-        return TwoHeadYOLO(backbone, neck, head)
 
     def _block(self, name: str, inputs: int, outputs: int, residual: bool) -> nn.Module:
         if name not in self.BLOCKS_WITH_CIB[self.scale]:

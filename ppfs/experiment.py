@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from common.experiment import Architecture, Experiment
+from common.experiment import Architecture, Choice, Experiment, Outlook
+from common.overrides import values_of
 from common.settings import require, require_non_negative
+from common.values import AUTO
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,6 +24,7 @@ class YOLOArchitecture(Architecture):
     architecture: Literal["yolo12", "yolov8", "yolo11", "yolov10"] = "yolo12"  # the others are Table 6's baselines
     scale: Literal["n", "s", "m", "l"] = "s"
     backbone: str = ""  # timm:NAME, in place of the architecture's own
+    finest_stride: Literal[4, 8] = 8  # 4 adds a level for tiny defects; the paper has none
     fsf: bool = True
     fim: bool = True
     dense_predictor: bool = False  # the edge predictor that Table 8's counts imply, instead of Eq. 10's
@@ -38,7 +41,11 @@ class YOLOArchitecture(Architecture):
         backbone = self.build_backbone()
         inputs = pyramid_widths(backbone, levels=3)
         neck = Neck(inputs, design.pyramid_widths, self.build_neck_block, design.neck_down, self._build_pair)
-        return design.detector(backbone, neck, design.head(design.pyramid_widths, num_classes))
+        if self.finest_stride == 8:
+            return design.detector(backbone, neck, design.head(design.pyramid_widths, num_classes))
+        p2, p3 = design.widths[1:3]
+        fine_level = self.build_neck_block("p2", p3 + pyramid_widths(backbone, levels=4)[0], p2)
+        return design.detector(backbone, neck, design.head((*design.pyramid_widths, p2), num_classes), fine_level)
 
     def build_backbone(self) -> nn.Module:
         """Images in [0, 1] -> a list of maps that ends with strides 8, 16 and 32."""
@@ -47,7 +54,7 @@ class YOLOArchitecture(Architecture):
         return TimmBackbone(self.backbone) if self.backbone else self._design().backbone()
 
     def build_neck_block(self, name: str, inputs: int, outputs: int) -> nn.Module:
-        """(B, inputs, H, W) -> (B, outputs, H, W). The names are n4, p3, p4 and p5."""
+        """(B, inputs, H, W) -> (B, outputs, H, W). The names are n4, p3, p4 and p5, and p2 at stride 4."""
         return self._design().neck_block(name, inputs, outputs)
 
     def figures(self, model: Detector, images: Tensor, other: Detector | None) -> dict[str, Figure]:
@@ -82,9 +89,15 @@ class PPFSExperiment(YOLOArchitecture, Experiment):
     dfl_weight: float = 1.5
     physics_weight: float = 0.5  # λ
     lr_boost: float = 5.0  # FSF and FIM learn this much faster
+    backbone_lr: float = 1.0  # and the backbone this much
+    least_quality: float = 0.0  # each box's best cell aims at this score at least, so that tiny ones are learnt too
     pretrained: str = ""  # for a timm backbone: imagenet, a file, or none; by default, what NAME.TAG names
     data_priors: bool = False  # start the head from the data's box sizes and class frequencies; the paper does not
 
+    plannable: ClassVar[tuple[str, ...]] = (
+        *Experiment.plannable,
+        *("backbone", "scale", "finest_stride", "freeze", "backbone_lr", "half_turn"),
+    )
     demo: ClassVar[dict[str, Any]] = {
         "scale": "n",
         "image_size": 128,
@@ -105,7 +118,7 @@ class PPFSExperiment(YOLOArchitecture, Experiment):
             "physics": self.physics_weight,
         }
         loss = TwoHeadLoss if self.architecture == "yolov10" else PPFSLoss
-        return loss(weights, self.box_loss)
+        return loss(weights, self.box_loss, self.least_quality)
 
     def box_loss(self, predicted: Tensor, labelled: Tensor) -> Tensor:
         """(N, 4) pixel xyxy each -> (N,)."""
@@ -114,6 +127,8 @@ class PPFSExperiment(YOLOArchitecture, Experiment):
         return 1 - complete_iou(predicted, labelled)
 
     def lr_factor(self, parameter_name: str) -> float:
+        if parameter_name.startswith("backbone."):
+            return self.backbone_lr
         return self.lr_boost if ".pair_" in parameter_name else 1.0
 
     def load_pretrained(self, model: Detector) -> None:
@@ -131,8 +146,19 @@ class PPFSExperiment(YOLOArchitecture, Experiment):
             for head in model.heads():
                 set_priors(head, census, self.size)
 
+    @property
+    def finest_cell(self) -> int:
+        return 4 if self.finest_stride == AUTO else self.finest_stride
+
+    def plan_model(self, outlook: Outlook) -> dict[str, Choice]:
+        from ppfs.planning import choose_model
+
+        builds_own = type(self).build_backbone is not YOLOArchitecture.build_backbone
+        return choose_model(values_of(self) | ({"pretrained": "none"} if builds_own else {}), outlook)
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(self, "least_quality", "at most 1", lambda value: value <= 1)
         require_non_negative(self, PPFSExperiment)
 
 

@@ -9,7 +9,12 @@ from torch import Tensor, nn
 
 from common.layers import Branch, Unit, bias_of, cell_centres, constant, depthwise_unit, to_tokens
 
-STRIDES = (8, 16, 32)
+STRIDES = (
+    8,
+    16,
+    32,
+    4,
+)  # the papers' three levels; ours for tiny defects comes last, so that theirs keep their weights
 BINS = 16  # a side lies 0 to 15 cells from the centre
 
 
@@ -35,23 +40,27 @@ class Cells(NamedTuple):
 
 
 class Head(nn.Module):
-    """(P3, P4, P5) -> `Cells`. Each level has a box branch and a class branch of its own."""
+    """(P3, P4, P5), and perhaps P2 -> `Cells`. Each level has a box branch and a class branch of its own."""
 
     def __init__(self, widths: Sequence[int], num_classes: int, separable: bool = True) -> None:
         super().__init__()
-        box_width = max(4 * BINS, widths[0] // 4)
-        class_width = max(widths[0], min(num_classes, 100))
+        self.strides = STRIDES[: len(widths)]
 
-        def class_stage(inputs: int) -> nn.Module:
+        def class_stage(inputs: int, outputs: int) -> nn.Module:
             if separable:
-                return nn.Sequential(depthwise_unit(inputs, 3), Unit(inputs, class_width))
-            return Unit(inputs, class_width, 3)
+                return nn.Sequential(depthwise_unit(inputs, 3), Unit(inputs, outputs))
+            return Unit(inputs, outputs, 3)
 
         self.box_branches = nn.ModuleList()
         self.class_branches = nn.ModuleList()
-        for width, stride in zip(widths, STRIDES):
+        for width, stride in zip(widths, self.strides):
+            box_width = max(4 * BINS, widths[0] // 4)
+            class_width = max(widths[0], min(num_classes, 100))
+            if stride == 4:  # it has three cells in four, and would take most of the time
+                box_width = class_width = width
             boxes = Branch(Unit(width, box_width, 3), Unit(box_width, box_width, 3), nn.Conv2d(box_width, 4 * BINS, 1))
-            classes = Branch(class_stage(width), class_stage(class_width), nn.Conv2d(class_width, num_classes, 1))
+            stages = class_stage(width, class_width), class_stage(class_width, class_width)
+            classes = Branch(*stages, nn.Conv2d(class_width, num_classes, 1))
             chance = 5 / num_classes / (640 / stride) ** 2  # of a class in a cell, were there five boxes at 640 px
             nn.init.constant_(bias_of(boxes.output), 2.0)
             nn.init.constant_(bias_of(classes.output), math.log(chance))
@@ -62,7 +71,7 @@ class Head(nn.Module):
         sides = torch.cat([to_tokens(branch(x)) for branch, x in zip(self.box_branches, levels)], 1)
         classes = torch.cat([to_tokens(branch(x)) for branch, x in zip(self.class_branches, levels)], 1)
         height, width = (side * STRIDES[0] for side in levels[0].shape[-2:])
-        centres, strides = grid(height, width, sides.device)
+        centres, strides = grid(height, width, self.strides, sides.device)
         return Cells(sides.unflatten(-1, (4, BINS)), classes, centres, strides)
 
     def box_outputs(self) -> list[nn.Module]:
@@ -73,8 +82,15 @@ class Head(nn.Module):
 
 
 @constant
-def grid(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def grid(height: int, width: int, level_strides: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     """The centres and strides of the cells of an image."""
-    levels = [cell_centres(height // stride, width // stride, device) * stride for stride in STRIDES]
-    strides = [torch.full_like(centres[:, :1], stride) for centres, stride in zip(levels, STRIDES)]
+    levels = [cell_centres(height // stride, width // stride, device) * stride for stride in level_strides]
+    strides = [torch.full_like(centres[:, :1], stride) for centres, stride in zip(levels, level_strides)]
     return torch.cat(levels), torch.cat(strides)
+
+
+@constant
+def opposite_cells(height: int, width: int, level_strides: tuple[int, ...], device: torch.device) -> Tensor:
+    """Where a half turn takes each cell: it reverses the order within a level."""
+    counts = [(height // stride) * (width // stride) for stride in level_strides]
+    return torch.cat([level.flip(0) for level in torch.arange(sum(counts), device=device).split(counts)])

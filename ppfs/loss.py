@@ -13,11 +13,12 @@ from ppfs.model import Outputs
 
 
 class PPFSLoss(nn.Module):
-    def __init__(self, weights: dict[str, float], box_loss: BoxLoss) -> None:
+    def __init__(self, weights: dict[str, float], box_loss: BoxLoss, least_quality: float = 0.0) -> None:
         """`weights` has `box`, `class`, `dfl` and `physics`, which is λ."""
         super().__init__()
         self.weights = weights
         self.box_loss = box_loss
+        self.least_quality = least_quality
 
     def forward(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         losses = self.detection_losses(outputs.cells, batch.targets)
@@ -32,7 +33,8 @@ class PPFSLoss(nn.Module):
         """Each cell counts by its quality q, so the background, whose q is 0, is left only in the class loss."""
         side_log_probabilities = cells.side_logits.log_softmax(-1)
         boxes = cells.boxes(side_log_probabilities.exp())
-        wanted = assign(boxes, cells.class_logits.sigmoid(), cells.centres, targets, picks, keep_best)
+        scores = cells.class_logits.sigmoid()
+        wanted = assign(boxes, scores, cells.centres, targets, picks, keep_best, self.least_quality)
         quality = wanted.quality
 
         class_targets = torch.zeros_like(cells.class_logits).scatter_(2, wanted.labels[..., None], quality[..., None])

@@ -15,7 +15,7 @@ from common.detector import Detector, NeckBlock
 from common.layers import upsample
 from ppfs.fim import FIM
 from ppfs.fsf import FSF
-from ppfs.head import Cells, Head
+from ppfs.head import Cells, Head, opposite_cells
 
 
 class Outputs(NamedTuple):
@@ -94,10 +94,12 @@ class Neck(nn.Module):
 class YOLO(Detector):
     nms_iou: float | None = 0.7
 
-    def __init__(self, backbone: nn.Module, neck: Neck, head: Head) -> None:
+    def __init__(self, backbone: nn.Module, neck: Neck, head: Head, fine_level: nn.Module | None = None) -> None:
+        """`fine_level` is not the paper's: it takes the top-down path one step further, to P2."""
         super().__init__()
         self.backbone = backbone
         self.neck = neck
+        self.fine_level = fine_level
         self.head = head
 
     def forward(self, images: Tensor) -> Outputs:
@@ -105,13 +107,19 @@ class YOLO(Detector):
         return Outputs(self.head(levels), physics)
 
     def pyramid(self, images: Tensor) -> tuple[list[Tensor], Tensor]:
-        *_, c3, c4, c5 = pyramid_of(self.backbone, images)
-        return self.neck(c3, c4, c5)
+        *finer, c3, c4, c5 = pyramid_of(self.backbone, images)
+        levels, physics = self.neck(c3, c4, c5)
+        if self.fine_level is not None:
+            levels.append(self.fine_level(torch.cat([upsample(levels[0]), finer[-1]], 1)))
+        return levels, physics
 
     def decode(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         cells = outputs.cells
         boxes = cells.boxes(cells.side_logits.float().softmax(-1))
         return boxes, cells.class_logits.float().sigmoid()
+
+    def opposite_candidates(self, size: tuple[int, int], device: torch.device) -> Tensor:
+        return opposite_cells(*size, self.head.strides, device)
 
     def head_module(self) -> nn.Module:
         return self.head

@@ -7,7 +7,7 @@ import torch
 
 from common.detector import BoxCensus
 from common.layers import bias_of
-from ppfs.head import BINS, STRIDES, Head
+from ppfs.head import BINS, Head
 
 POSITIVES_A_BOX = 3.0  # about the sum of a box's class targets, once it is found
 SMOOTHING = 0.003  # so that no bin starts out impossible
@@ -15,13 +15,13 @@ SMOOTHING = 0.003  # so that no bin starts out impossible
 
 @torch.no_grad()
 def set_priors(head: Head, census: BoxCensus, size: tuple[int, int]) -> None:
-    for stride, layer in zip(STRIDES, head.box_outputs()):
+    for stride, layer in zip(head.strides, head.box_outputs()):
         distances = (census.sides / 2 / stride).clamp(max=BINS - 1)
         nearness_to_bins = (1 - (distances[..., None] - torch.arange(BINS)).abs()).relu()
         histogram = nearness_to_bins.mean(0)  # (x | y, BINS), which serves left and top, then right and bottom
         bias_of(layer).copy_((histogram + SMOOTHING).log().repeat(2, 1).flatten())
 
-    cells = sum(size[0] * size[1] / stride**2 for stride in STRIDES)
+    cells = sum(size[0] * size[1] / stride**2 for stride in head.strides)
     for layer in head.class_outputs():
         bias = bias_of(layer)
         boxes_an_image = census.labels.bincount(minlength=len(bias)).clamp(min=1) / census.images

@@ -24,8 +24,8 @@ class TwoHeadOutputs(NamedTuple):
 class TwoHeadYOLO(YOLO, Foldable):
     nms_iou = None
 
-    def __init__(self, backbone: nn.Module, neck: Neck, head: Head) -> None:
-        super().__init__(backbone, neck, head)
+    def __init__(self, backbone: nn.Module, neck: Neck, head: Head, fine_level: nn.Module | None = None) -> None:
+        super().__init__(backbone, neck, head, fine_level)
         self.single_head = copy.deepcopy(head)
 
     def forward(self, images: Tensor) -> TwoHeadOutputs:  # type: ignore[override]
@@ -37,7 +37,7 @@ class TwoHeadYOLO(YOLO, Foldable):
         return self.single_head
 
     def folded(self) -> nn.Module:
-        deployed = YOLO(self.backbone, self.neck, self.single_head)
+        deployed = YOLO(self.backbone, self.neck, self.single_head, self.fine_level)
         deployed.nms_iou = None
         return deployed
 

@@ -8,7 +8,7 @@ from torch import nn
 from common.layers import Unit
 from ppfs.blocks import a2c2f, a2c2f_with_attention, c3k2
 from ppfs.head import Head
-from ppfs.model import YOLO, Backbone, Neck
+from ppfs.model import YOLO, Backbone
 
 
 class Scale(NamedTuple):
@@ -24,6 +24,7 @@ def step_down(inputs: int, outputs: int) -> nn.Module:
 class YOLO12:
     """Makes the parts of the network. The other YOLOs, in `baselines.py`, override what they do differently."""
 
+    detector: ClassVar[type[YOLO]] = YOLO
     SCALES: ClassVar[dict[str, Scale]] = {
         "n": Scale((16, 32, 64, 128, 256), depth=1),
         "s": Scale((32, 64, 128, 256, 512), depth=1),
@@ -39,20 +40,20 @@ class YOLO12:
     def backbone(self) -> Backbone:
         *_, width4, width5 = self.widths
         gated = self.scale == "l"
-        to_c3 = self.layers_to_c3()
+        to_c2, to_c3 = self.first_stages()
         to_c4 = [step_down(width4, width4), a2c2f_with_attention(width4, 2 * self.depth, areas=4, gated=gated)]
         to_c5 = [step_down(width4, width5), a2c2f_with_attention(width5, 2 * self.depth, areas=1, gated=gated)]
-        return Backbone(to_c3, to_c4, to_c5)
+        return Backbone(to_c2, to_c3, to_c4, to_c5)
 
-    def layers_to_c3(self) -> list[nn.Module]:
+    def first_stages(self) -> tuple[list[nn.Module], list[nn.Module]]:
         width1, width2, width3, width4, _ = self.widths
-        return [
+        to_c2 = [
             step_down(3, width1),
             step_down(width1, width2),
             c3k2(width2, width3, self.depth, expansion=0.25, deep=self.large),
-            step_down(width3, width3),
-            c3k2(width3, width4, self.depth, expansion=0.25, deep=self.large),
         ]
+        to_c3 = [step_down(width3, width3), c3k2(width3, width4, self.depth, expansion=0.25, deep=self.large)]
+        return to_c2, to_c3
 
     def neck_block(self, name: str, inputs: int, outputs: int) -> nn.Module:
         # Our reading: Table 2 prints the last block as A2C2f, but the paper's counts and weights need YOLOv12's C3k2.
@@ -65,6 +66,3 @@ class YOLO12:
 
     def head(self, widths: Sequence[int], num_classes: int) -> Head:
         return Head(widths, num_classes)
-
-    def detector(self, backbone: nn.Module, neck: Neck, head: Head) -> YOLO:
-        return YOLO(backbone, neck, head)

@@ -16,6 +16,7 @@ from common.training.statistics import RunningStatistics, statistics_of
 from ffmde.atup import BilinearUnit
 from ffmde.cem import standardised_products
 from ffmde.lohcs import shift
+from ppfs.experiment import PPFSExperiment
 from ppfs.fourier import irfft2, rfft2
 
 
@@ -52,7 +53,11 @@ def atup_order():
 
 
 def muon():
-    model = load_experiment("fast").build_model(3).to(memory_format=torch.channels_last)
+    model = (
+        PPFSExperiment(architecture="yolov8", scale="n", fsf=False, fim=False)
+        .build_model(3)
+        .to(memory_format=torch.channels_last)
+    )
     weights = [weight for weight in model.parameters() if weight.ndim == 4]
     matrices = [weight.flatten(1).clone() for weight in weights]
     for tensor in weights + matrices:

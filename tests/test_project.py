@@ -108,7 +108,8 @@ def test_a_wheel_built_from_a_git_url_trains_outside_the_checkout(tiny_data, tmp
 
     installed = [tmp_path / "site/bin/defectdet"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    run(*installed, "train", "--exp", "fast", "--data", tiny_data, *TINY["ppfs"], "epochs=1", env=environment)
+    quick = [*TINY["ppfs"], "epochs=1", "pretrained=none"]
+    run(*installed, "train", "--exp", "fast", "--data", tiny_data, *quick, env=environment)
     assert read_json(tmp_path / "runs/fast/config.json")["settings"]["optimizer"] == "muon"
     assert (tmp_path / "runs/fast/best.pt").exists()
     assert b"ppfs_full" in run(*installed, "reproduce", "ppfs-8", "--dry-run", env=environment, stdout=-1).stdout

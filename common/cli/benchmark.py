@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> None:
     from common.studies.benchmark import Benchmark
 
     benchmark = Benchmark.of(experiment, path, arguments.seconds)
-    runtime = benchmark.runtime
+    experiment, runtime = benchmark.experiment, benchmark.runtime
     result: dict[str, Any] = {"device": str(runtime), "torch": torch.__version__}
     result |= {"image_size": experiment.size, "batch_size": experiment.batch_size}
     print(f"{arguments.exp} on {runtime}; {experiment.size[0]}×{experiment.size[1]}, batch {experiment.batch_size}")

@@ -1,16 +1,15 @@
 """Say what a data set holds and what is wrong with it. It ends with status 2 if training would refuse the data."""
 
 import argparse
-import dataclasses
 import os
 import re
+import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from common.cli.shared import add_settings
 from common.errors import UserError
-from common.experiment import Experiment
 from common.files import new_folder, refuse_if_taken, require_path, write_json
 from common.overrides import override, split_words
 from common.store.experiment_files import load_experiment
@@ -29,14 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, metavar="DIR", help="where the pictures go (default: runs/check, then -2, -3, ...)"
     )
     parser.add_argument("--save-labels", type=Path, metavar="FILE", help="write all splits as read, as one COCO file")
-    parser.add_argument("--exp", metavar="FILE", help="whose augmentation to show (default: PPFS-YOLO's)")
-    add_settings(parser, "such as group=PATTERN; or mosaic=0 or tile=512, for the batch that is drawn")
+    parser.add_argument("--exp", metavar="FILE", default="fast", help="whose plan and batch to show (default: fast)")
+    add_settings(parser, "such as group=PATTERN; or minutes=30 or crop=256, for the plan and its batch")
 
 
 def main(arguments: argparse.Namespace) -> None:
     path = require_path(arguments.path, "data set")
-    written = load_experiment(arguments.exp) if arguments.exp else Experiment()
-    experiment = override(written, split_words(arguments.settings))
+    experiment = override(load_experiment(arguments.exp), split_words(arguments.settings))
     refuse_if_taken(arguments.out)
     from common.data.audit import audit
     from common.data.images import write_image
@@ -63,10 +61,14 @@ def main(arguments: argparse.Namespace) -> None:
         write_all_labels(arguments.save_labels, dataset)
 
     from common.reports.sheets import batch_sheet, duplicates_sheet
-    from common.training.inputs import build_batches
+    from common.training.messages import plan_lines
+    from common.training.preview import preview
 
-    records = next(iter(dataset.splits.values()))
-    batch = build_batches(records, dataset.classes, dataclasses.replace(experiment, batch_size=16))[0]
+    settled, plan, warning, batch = preview(dataset, twins, experiment)
+    if plan:
+        print(f"\nWhat `train --exp {arguments.exp}` would do here:", *plan_lines(settled, plan), "", sep="\n")
+    if warning:
+        warnings.warn(warning, stacklevel=1)
     sheets = {"batch.jpg": batch_sheet(batch, dataset.classes), "duplicates.jpg": duplicates_sheet(dataset, twins)}
     with new_folder(arguments.out, Path("runs/check")) as out:
         for name, sheet in sheets.items():
@@ -86,6 +88,7 @@ def _counts(report: dict[str, Any]) -> list[str]:
         spreads = [" / ".join(f"{side:.0f}" for side in sides) for sides in sizes.values()]
         rows.append([f"  {name}", *(own["boxes_by_class"][name] for own in splits.values()), *spreads])
     lines = [f"{report['path']} ({report['layout']})", "", table(rows), ""]
+    lines += _image_sizes(report["image_sizes"])
     if "val" not in splits:
         lines.append("There is no val split: training will cut one, keeping duplicates together.")
     if duplicates := report["duplicates"]:
@@ -98,6 +101,15 @@ def _counts(report: dict[str, Any]) -> list[str]:
         if own["leaked"]
     ]
     return lines
+
+
+def _image_sizes(sizes: dict[str, list[int]]) -> list[str]:
+    if not sizes:
+        return []
+    height, width = (
+        f"{low}" if low == high else f"{low} to {high} (median {mid})" for low, mid, high in sizes.values()
+    )
+    return [f"Images are {height} px high and {width} px wide."]
 
 
 def _by_cause(problems: list[Problem]) -> list[list[Problem]]:

@@ -37,6 +37,7 @@ def audit(dataset: Dataset, twins: Twins) -> dict[str, Any]:
         "layout": dataset.layout,
         "classes": dataset.classes,
         "splits": splits,
+        "image_sizes": _image_sizes(records),
         "box_sizes": _box_sizes(records, dataset.classes),
         "duplicates": [[str(record.path) for record in family] for family in families(records, twins.near)],
         "problems": [dataclasses.asdict(problem) for problem in problems],
@@ -53,6 +54,14 @@ def families(records: list[Record], numbers: dict[Any, Any]) -> list[list[Record
 def _class_counts(records: list[Record], classes: list[str]) -> dict[str, int]:
     labels = np.concatenate([np.empty(0, int), *(record.labels for record in records)])
     return dict(zip(classes, np.bincount(labels, minlength=len(classes)).tolist()))
+
+
+def _image_sizes(records: list[Record]) -> dict[str, list[int]]:
+    """The least, median and greatest height and width."""
+    if not records:
+        return {}
+    spreads = np.percentile([record.size for record in records], [0, 50, 100], axis=0, method="nearest")
+    return dict(zip(("height", "width"), spreads.T.tolist()))
 
 
 def _box_sizes(records: list[Record], classes: list[str]) -> dict[str, dict[str, list[float]]]:

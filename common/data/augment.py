@@ -1,4 +1,4 @@
-"""Mosaic, zoom and shift, MixUp, colour, flips, turns, blur and noise, and then the experiment's own augmentation.
+"""Mosaic or crops, zoom and shift, MixUp, colour, flips, turns, blur and noise; then the experiment's own.
 
 Mosaic, zoom and shift are worked out as geometry first. Each image is then resized once, straight to its place in
 the output, and only where it shows; no double-size canvas is ever made.
@@ -11,8 +11,9 @@ from random import Random
 import cv2
 import numpy as np
 
+from common.data.crops import Cropper, Piece, zoomed
 from common.data.custom import Augment, apply_custom
-from common.data.effects import Row, add_noise, blur, recolour, rotate, visible_part
+from common.data.effects import Row, add_noise, blur, change_contrast, recolour, rotate, visible_part
 from common.data.images import FILL
 from common.data.source import ImageSource
 from common.settings import Augmentation
@@ -23,6 +24,11 @@ class Augmenter:
     source: ImageSource
     settings: Augmentation
     custom: Augment | None = None
+    cropper: Cropper | None = None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.settings.crop_size or self.source.size
 
     def draw(self, out: np.ndarray, index: int, partners: np.ndarray | None, random: Random) -> list[Row]:
         """Paint item `index` into `out` (H, W, 3) and return its boxes. With no `partners`, nothing is mixed in."""
@@ -44,6 +50,8 @@ class Augmenter:
         return rows
 
     def _scene(self, out: np.ndarray, first: int, partners: np.ndarray | None, random: Random) -> list[Row]:
+        if self.cropper:
+            return self._paste_pieces(out, self.cropper.arrange(self.size, first, partners, random))
         if partners is None or random.random() >= self.settings.mosaic:
             return self._compose(out, [first], random)
         return self._compose(out, [first, *(random.choice(partners) for _ in range(3))], random)
@@ -61,8 +69,18 @@ class Augmenter:
         out.fill(FILL)
         rows = []
         for item, (left, up) in zip(items, [(1, 1), (0, 1), (1, 0), (0, 0)] if len(items) == 4 else [(0.5, 0.5)]):
-            h, w = (max(1, round(side * zoom)) for side in self.source.fitted[item].tolist())
+            h, w = zoomed(self.source.fitted[item].tolist(), zoom, settings, random)
             rows += self._paste(out, item, x - round(left * w), y - round(up * h), w, h)
+        return rows
+
+    def _paste_pieces(self, out: np.ndarray, pieces: list[Piece]) -> list[Row]:
+        out.fill(FILL)
+        rows = []
+        for (x0, y0, x1, y1), view, x, y in pieces:
+            within = self._paste(out[y0:y1, x0:x1], view.item, x, y, view.width, view.height)
+            rows += [
+                (x0 + left, y0 + top, x0 + right, y0 + bottom, label) for left, top, right, bottom, label in within
+            ]
         return rows
 
     def _paste(self, out: np.ndarray, item: int, x: int, y: int, w: int, h: int) -> list[Row]:
@@ -84,6 +102,8 @@ class Augmenter:
         limits = self.settings.hue, self.settings.saturation, self.settings.brightness
         hue, saturation, brightness = (random.uniform(-limit, limit) for limit in limits)
         recolour(out, hue, 1 + saturation, 1 + brightness)
+        if self.settings.contrast:
+            change_contrast(out, 1 + random.uniform(-self.settings.contrast, self.settings.contrast))
 
     def _flip(self, out: np.ndarray, rows: list[Row], random: Random) -> list[Row]:
         height, width = out.shape[:2]

@@ -30,6 +30,11 @@ def recolour(image: np.ndarray, turn: float, saturation: float, brightness: floa
     cv2.cvtColor(cv2.transform(cv2.cvtColor(image, there, dst=image), affine, dst=image), back, dst=image)
 
 
+def change_contrast(image: np.ndarray, gain: float) -> None:
+    mean = sum(cv2.mean(image)) / 3
+    cv2.addWeighted(image, gain, image, 0, mean * (1 - gain), dst=image)
+
+
 def rotate(image: np.ndarray, rows: list[Row], degrees: float) -> list[Row]:
     """About the centre. Returns the boxes that enclose the turned ones, which may reach outside the image."""
     height, width = image.shape[:2]

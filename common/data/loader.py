@@ -29,7 +29,8 @@ class Batches(Dataset[Batch]):
         self.settings = settings
         self.rank = rank
         self.share = share_of(settings.batch_size, world_size)
-        self.per_epoch = math.ceil(round(repeats.sum()) / settings.batch_size)
+        self.items_an_epoch = settings.epoch_steps * settings.batch_size or round(repeats.sum())
+        self.per_epoch = math.ceil(self.items_an_epoch / settings.batch_size)
         self._order = (-1, np.empty(0, int))
 
     def __len__(self) -> int:
@@ -39,9 +40,9 @@ class Batches(Dataset[Batch]):
         """The epoch's items, shuffled, and wrapped round to fill the last batch."""
         if self._order[0] != epoch:
             random = np.random.default_rng([self.settings.seed, epoch])
-            # Evenly spaced draws give every item its factor, rounded up or down.
+            # Evenly spaced draws give every item its share, rounded up or down.
             ends = np.cumsum(self.repeats)
-            count = round(ends[-1])
+            count = self.items_an_epoch
             items = np.searchsorted(ends, (np.arange(count) + random.random()) * ends[-1] / count, side="right")
             self._order = epoch, np.resize(random.permutation(items), self.per_epoch * self.settings.batch_size)
         return self._order[1]
@@ -51,7 +52,7 @@ class Batches(Dataset[Batch]):
         order = self.order(epoch)
         partners = order if epoch < self.settings.epochs - self.augmenter.settings.mosaic_off_epochs else None
         first = step_of_epoch * self.settings.batch_size + self.rank * self.share
-        pixels = torch.empty(self.share, *self.source.size, 3, dtype=torch.uint8)
+        pixels = torch.empty(self.share, *self.augmenter.size, 3, dtype=torch.uint8)
         rows = [
             self.augmenter.draw(image, order[place], partners, Random(f"{self.settings.seed} {epoch} {place}"))
             for place, image in enumerate(pixels.numpy(), first)

@@ -21,23 +21,25 @@ class ImageSource:
     """
 
     def __init__(self, records: Sequence[Record], settings: Preprocessing, cache_bytes: int = 0) -> None:
-        paths, windows, rows = [], [], []
-        for record in records:
+        images, paths, windows, rows = [], [], [], []
+        for number, record in enumerate(records):
             for window in tile_windows(record.size, settings.tile, settings.tile_overlap):
                 boxes, kept = boxes_in(window, record.boxes)
                 shares = boxes / ([window[2] - window[0], window[3] - window[1]] * 2)
                 rows.append(np.column_stack([shares, record.labels])[kept & ~record.crowd])
+                images.append(number)
                 paths.append(str(record.path))
                 windows.append(window)
         self.size = settings.size
         self.bit_depth = settings.bit_depth
         self.paths, self.windows = np.array(paths), np.array(windows)
+        self.images = np.array(images)  # the number of each item's image
         self.rows = np.concatenate(rows)  # (boxes, 5): xyxy as shares of the item, and the class
         self.row_starts = np.cumsum([0, *map(len, rows)])
 
-        sizes = (self.windows[:, 2:] - self.windows[:, :2])[:, ::-1]
-        self.fitted = np.array([fitted_size(size, settings.size, settings.stretch) for size in sizes])
-        self.stored = np.minimum(sizes, self.fitted)  # small images are enlarged only once, in the augmentation
+        self.sizes = (self.windows[:, 2:] - self.windows[:, :2])[:, ::-1]
+        self.fitted = np.array([fitted_size(size, settings.size, settings.stretch) for size in self.sizes])
+        self.stored = np.minimum(self.sizes, self.fitted)  # small images are enlarged only once, in the augmentation
         self.byte_starts = np.cumsum([0, *(3 * self.stored.prod(1))])
         cached = int(np.searchsorted(self.byte_starts, cache_bytes, side="right")) - 1
         self.cache = torch.empty(self.byte_starts[cached], dtype=torch.uint8)
@@ -65,19 +67,25 @@ class ImageSource:
     def pixels(self, index: int) -> np.ndarray:
         """(H, W, 3), at most the fitted size. It may be the cache itself: do not write to it."""
         filled = self.filled.numpy()
-        if index >= len(filled):
-            return self._decode(index)
-        slot = self.cache.numpy()[self.byte_starts[index] : self.byte_starts[index + 1]].reshape(*self.stored[index], 3)
-        if not filled[index]:  # two workers may race here, but they write the same bytes
-            slot[:] = self._decode(index)
-            filled[index] = True
-        return slot
+        if index < len(filled) and filled[index]:
+            return self._slot(index)
+        image = read_image(Path(self.paths[index]), self.bit_depth)
+        for item in self._cached_tiles_of(index):  # two workers may race here, but they write the same bytes
+            self._slot(item)[:] = self._cut(image, item)
+            filled[item] = True
+        return self._slot(index) if index < len(filled) else self._cut(image, index)
 
-    def _decode(self, index: int) -> np.ndarray:
+    def _cached_tiles_of(self, index: int) -> range:
+        """The items of its image that the cache has room for, so that the image is decoded once for them all."""
+        first, end = np.searchsorted(self.images, [self.images[index], self.images[index] + 1])
+        return range(first, min(end, len(self.filled))) if index < len(self.filled) else range(0)
+
+    def _slot(self, index: int) -> np.ndarray:
+        return self.cache.numpy()[self.byte_starts[index] : self.byte_starts[index + 1]].reshape(*self.stored[index], 3)
+
+    def _cut(self, image: np.ndarray, index: int) -> np.ndarray:
         x0, y0, x1, y1 = self.windows[index]
-        return resize(
-            read_image(Path(self.paths[index]), self.bit_depth)[y0:y1, x0:x1], tuple(self.stored[index].tolist())
-        )
+        return resize(image[y0:y1, x0:x1], tuple(self.stored[index].tolist()))
 
 
 def cache_budget(cache_gb: float, workers: int) -> int:

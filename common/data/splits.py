@@ -27,15 +27,19 @@ def open_dataset(path: Path, settings: DataSettings, cut: dict[str, list[str]] |
 def read_checked(path: Path, group: str = "") -> tuple[Dataset, Twins]:
     dataset = read_dataset(path)
     refuse_if_broken(dataset)
+    pool_if_defects_only_in_test(dataset)
+    twins = Twins.find(dataset, group, within_train="val" not in dataset.splits)
+    refuse_if_broken(dataset)
+    return dataset, twins
+
+
+def pool_if_defects_only_in_test(dataset: Dataset) -> None:
     if has_defects_only_in_test(dataset):
         dataset.problems.append(pooling_note(dataset))
         dataset.splits = {"train": dataset.splits["train"] + dataset.splits["test"]}
         dataset.held_out = POOLED_SHARES
         for record in dataset.splits["train"]:
             record.image_id = dataset.name_of(record)
-    twins = Twins.find(dataset, group, within_train="val" not in dataset.splits)
-    refuse_if_broken(dataset)
-    return dataset, twins
 
 
 def has_defects_only_in_test(dataset: Dataset) -> bool:

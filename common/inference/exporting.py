@@ -39,7 +39,7 @@ def export(
     checkpoint, _ = with_settings(load_checkpoint(weights), settings)
     model = checkpoint.build_model(experiment)
     checkpoint = dataclasses.replace(checkpoint, description=checkpoint.description.for_model(model))
-    decoded = Decoded(model)
+    decoded = Decoded(model, checkpoint.description.half_turn)
     size = checkpoint.description.preprocessing.size
     panels = _panels(size)
 

@@ -43,12 +43,16 @@ def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> tuple[C
             )
         raise UserError(f"{key} was fixed in training. These can change: {', '.join(changeable)}.")
 
-    stored = InferenceSettings(**values_of(description.preprocessing), nms_iou=description.nms_iou)
+    stored = InferenceSettings(
+        **values_of(description.preprocessing), nms_iou=description.nms_iou, half_turn=description.half_turn
+    )
     settings = override(stored, {key: value for key, value in changes.items() if key not in (*fixed, "data")})
     preprocessing = extract(Preprocessing, values_of(settings))
     nms_iou = description.nms_iou if settings.nms_iou is None else settings.nms_iou
     limit = settings.max_detections or description.max_detections
-    description = dataclasses.replace(description, preprocessing=preprocessing, nms_iou=nms_iou, max_detections=limit)
+    description = dataclasses.replace(
+        description, preprocessing=preprocessing, nms_iou=nms_iou, max_detections=limit, half_turn=settings.half_turn
+    )
     return dataclasses.replace(checkpoint, description=description), settings
 
 
@@ -59,6 +63,8 @@ def open_network(path: Path, supplied: Supplied, changes: Mapping[str, Any]) -> 
         checkpoint, settings = with_settings(exported, changes)
         if settings.size != exported.description.preprocessing.size:
             raise UserError(f"{path} was exported at another size. Export it again with this image_size.")
+        if settings.half_turn != exported.description.half_turn:
+            raise UserError(f"half_turn is built into {path}. Export it again with this setting.")
         return network, checkpoint, batch_that_fits(settings.batch_size, settings.size, on_gpu=False)
 
     checkpoint, settings = with_settings(load_checkpoint(path), changes)
@@ -66,6 +72,6 @@ def open_network(path: Path, supplied: Supplied, changes: Mapping[str, Any]) -> 
     model = checkpoint.build_model(supplied)
     assert checkpoint.description.model is not None
     graphs = runtime.uses_graphs(settings.cuda_graphs, checkpoint.description.model.is_tested)
-    network = deploy(model, runtime, bool(settings.compile), graphs)
+    network = deploy(model, runtime, bool(settings.compile), graphs, settings.half_turn)
     checkpoint = dataclasses.replace(checkpoint, description=checkpoint.description.for_model(model))
     return network, checkpoint, batch_that_fits(settings.batch_size, settings.size, runtime.on_gpu)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from common.detector import Detector
+from common.errors import UserError
 from common.graphs import Accelerated
+from common.inference.half_turn import average_looks
 from common.layers import fold
 from common.runtime import Runtime
 from common.scoring.matching import MAX_DETECTIONS
@@ -23,13 +25,23 @@ Network = Callable[[Tensor], tuple[Tensor, Tensor]]  # uint8 (B, H, W, 3) -> box
 class Decoded(nn.Module):
     """The folded model and its decoding: images in [0, 1] -> boxes and scores. This is also what is exported."""
 
-    def __init__(self, model: Detector) -> None:
+    def __init__(self, model: Detector, half_turn: bool = False) -> None:
         super().__init__()
+        if half_turn and type(model).opposite_candidates is Detector.opposite_candidates:
+            raise UserError("half_turn=true needs a model whose candidates have fixed places, as a YOLO's do.")
         self.model = fold(model)
+        self.half_turn = half_turn
         self.eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.model.decode(self.model(images))
+        upright = self.model.decode(self.model(images))
+        if not self.half_turn:
+            return upright
+        turned = self.model.decode(self.model(images.flip(2, 3)))
+        size = images.shape[2], images.shape[3]
+        opposite = self.model.opposite_candidates(size, images.device)
+        assert opposite is not None
+        return average_looks(upright, turned, opposite, size)
 
 
 def place(decoded: Decoded, runtime: Runtime) -> Decoded:
@@ -43,8 +55,10 @@ def place(decoded: Decoded, runtime: Runtime) -> Decoded:
     return decoded
 
 
-def deploy(model: Detector, runtime: Runtime, compiled: bool = False, graphs: bool = False) -> Network:
-    forward = Accelerated(place(Decoded(model), runtime), compiled, graphs)
+def deploy(
+    model: Detector, runtime: Runtime, compiled: bool = False, graphs: bool = False, half_turn: bool = False
+) -> Network:
+    forward = Accelerated(place(Decoded(model, half_turn), runtime), compiled, graphs)
 
     def network(images: Tensor) -> tuple[Tensor, Tensor]:
         with torch.inference_mode(), runtime.autocast():

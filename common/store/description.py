@@ -20,6 +20,7 @@ class Description:
     category_ids: list[int]  # each class's number in the data set's own files
     thresholds: list[float]  # for each class, chosen on validation
     max_detections: int = MAX_DETECTIONS  # in an image or tile
+    half_turn: bool = False  # an export has it built in
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Description":
@@ -32,6 +33,7 @@ class Description:
             stored["category_ids"],
             stored["thresholds"],
             stored["max_detections"],
+            stored["half_turn"],
         )
 
     def for_model(self, model: Detector) -> "Description":
@@ -49,4 +51,5 @@ class Description:
             "category_ids": self.category_ids,
             "thresholds": self.thresholds,
             "max_detections": self.max_detections,
+            "half_turn": self.half_turn,
         }

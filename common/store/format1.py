@@ -29,28 +29,31 @@ MODEL_SETTINGS = {
 ADDED_TO_ALL: Stored = {
     "nms_iou": None,
     "max_detections": None,
+    "half_turn": False,
     "group": "",
     "patience": 0,
     "freeze": "",
     "sync_batchnorm": None,
 }
 ADDED_TO_ALL |= {"quarter_turns": 0.0, "rotation": 0.0, "blur": 0.0, "noise": 0.0}
-ADDED_TO_MODELS = {"ppfs": {"backbone": ""}, "ffmde": {"backbone": ""}}
+ADDED_TO_ALL |= {"crop": 0, "focus": 0.75, "aspect": 0.0, "contrast": 0.0, "epoch_steps": 0, "minutes": None}
+ADDED_TO_MODELS: dict[str, Stored] = {"ppfs": {"backbone": "", "finest_stride": 8}, "ffmde": {"backbone": ""}}
 ADDED_TO_RECIPES: dict[str, Stored] = {
     "ppfs": {"pretrained": "", "box_weight": 7.5, "class_weight": 0.5, "dfl_weight": 1.5},
     "ffmde": {"class_weight": 1.0, "l1_weight": 5.0, "giou_weight": 2.0},
 }
+ADDED_TO_RECIPES["ppfs"] |= {"backbone_lr": 1.0, "least_quality": 0.0}
 NOT_OF_A_MODEL = {"data", "backgrounds", "repeat", "validate_on", "required_recall", "group", "split_seed"}
 NOT_OF_A_MODEL |= {"device", "precision", "workers", "cache_gb", "sync_batchnorm", "compile", "cuda_graphs"}
 
 
 def config(stored: Stored) -> Stored:
     """Format 1 kept neither what the experiment's file said, nor where it ran."""
-    return stored | _experiment(stored) | {"overridden": None, "launches": []}
+    return stored | _experiment(stored) | {"overridden": None, "plan": {}, "launches": []}
 
 
 def export(stored: Stored) -> Stored:
-    return stored | {"model": None, "max_detections": 300}
+    return stored | {"model": None, "max_detections": 300, "half_turn": False}
 
 
 def checkpoint(stored: Stored) -> Stored:
@@ -65,6 +68,7 @@ def checkpoint(stored: Stored) -> Stored:
         "preprocessing": preprocessing | {"size": [side, side] if isinstance(side, int) else side},
         "nms_iou": 0.7 if has_nms else None,
         "max_detections": 300,
+        "half_turn": False,
         "trained_on": None,
         "category_ids": stored["category_ids"] or list(range(len(stored["classes"]))),
         "thresholds": stored["thresholds"] or [0.25] * len(stored["classes"]),

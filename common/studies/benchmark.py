@@ -32,6 +32,7 @@ from common.scoring.metrics import coco_summary
 from common.store.blueprint import Blueprint
 from common.studies import costs
 from common.training.inputs import build_batches
+from common.training.planner import Planner
 from common.training.schedule import Schedule
 from common.training.step import Learner
 
@@ -52,7 +53,8 @@ class Benchmark:
         if dataset:
             refuse_if_broken(dataset)
         classes = dataset.classes if dataset else CLASSES
-        return cls(experiment, Runtime.choose(experiment), len(classes), dataset, seconds)
+        runtime = Runtime.choose(experiment)
+        return cls(_settled(experiment, dataset, runtime), runtime, len(classes), dataset, seconds)
 
     def size(self) -> dict[str, Any]:
         return costs.model_size(self._model(), self.experiment.size)
@@ -73,8 +75,9 @@ class Benchmark:
             torch.cuda.reset_peak_memory_stats(self.runtime.device)
         learner = Learner(self._model(), experiment, Schedule(experiment, 10**6), self.runtime)
         corners = np.random.default_rng(0).uniform(0.05, 0.45, (experiment.batch_size, 4, 4)) + [0, 0, 0.5, 0.5]
-        rows = np.pad(corners * (experiment.size[::-1] * 2), ((0, 0), (0, 0), (0, 1)))
-        batch = Batch(self._pixels(experiment.batch_size), *pad_targets(rows.tolist()))
+        rows = np.pad(corners * (experiment.sample_size[::-1] * 2), ((0, 0), (0, 0), (0, 1)))
+        pixels = costs.random_pixels(experiment.batch_size, experiment.sample_size, self.runtime)
+        batch = Batch(pixels, *pad_targets(rows.tolist()))
         batches = itertools.repeat(batch.map(torch.Tensor.pin_memory) if self.runtime.on_gpu else batch)
         in_a_row = 10 if self.runtime.on_gpu else 1  # as in a run, the host may get ahead of the device
         taken = self._times(lambda: [learner.update(batches, range(1, 2)) for _ in range(in_a_row)])
@@ -172,10 +175,18 @@ class Benchmark:
 
     def _network(self) -> Network:
         graphs = self.runtime.uses_graphs(self.experiment.cuda_graphs, Blueprint.of_model(self.experiment).is_tested)
-        return deploy(self._model(), self.runtime, bool(self.experiment.compile), graphs)
+        return deploy(self._model(), self.runtime, bool(self.experiment.compile), graphs, self.experiment.half_turn)
 
     def _pixels(self, count: int) -> torch.Tensor:
         return costs.random_pixels(count, self.experiment.size, self.runtime)
 
     def _times(self, work: Callable[[], Any]) -> list[float]:
         return costs.times(work, self.runtime, self.seconds)
+
+
+def _settled(experiment: Experiment, dataset: Dataset | None, runtime: Runtime) -> Experiment:
+    """Without a data set, what is `auto` is planned for synthetic panels."""
+    with tempfile.TemporaryDirectory() as scratch:
+        dataset = dataset or read_dataset(write_synthetic(Path(scratch), {"train": 16}))
+    records = dataset.splits.get("train") or dataset.all_records()
+    return Planner(experiment, records, [], dataset.classes, runtime.on_gpu).settle()[0]

@@ -10,6 +10,7 @@ import numpy as np
 
 from common import ranks
 from common.data.augment import Augmenter
+from common.data.crops import Cropper
 from common.data.loader import Batches, repeat_factors
 from common.data.records import Dataset, Record
 from common.data.source import ImageSource
@@ -42,9 +43,7 @@ class TrainingData:
         for split in dict.fromkeys(("train", settings.validate_on)):
             if not any((~record.crowd).any() for record in dataset.split(split)):
                 raise UserError(f"The {split} split of {dataset.root} has no boxes. check_data shows what was found.")
-        training = list(dataset.split("train"))
-        if settings.backgrounds:
-            training += read_backgrounds(Path(settings.backgrounds), dataset)
+        training = training_records(dataset, settings)
         leaked = twins.leaked(dataset, settings.validate_on)
         trained_on = twins.remember(dataset.split("train"))
         if earlier and earlier.trained_on is not None:
@@ -58,13 +57,22 @@ class TrainingData:
         return digest.hexdigest()
 
 
+def training_records(dataset: Dataset, settings: DataSettings) -> list[Record]:
+    backgrounds = read_backgrounds(Path(settings.backgrounds), dataset) if settings.backgrounds else []
+    return [*dataset.split("train"), *backgrounds]
+
+
 def build_batches(records: list[Record], classes: list[str], experiment: Experiment, cache_bytes: int = 0) -> Batches:
     """This rank's. They hold only the groups of settings that they need, which any worker can be sent."""
+    if experiment.crop:  # the cache takes the first images, and crops return most often to those with defects
+        records = sorted(records, key=lambda record: not len(record.labels))
     source = ImageSource(records, experiment, cache_bytes)
+    repeats = repeat_factors(source, classes, experiment.repeat)
+    augmentation = extract(Augmentation, values_of(experiment))
+    cropper = Cropper(source, augmentation, repeats) if experiment.crop else None
     overrides_augment = type(experiment).augment is not Experiment.augment
     custom = _CustomAugment(experiment) if overrides_augment else None
-    augmenter = Augmenter(source, extract(Augmentation, values_of(experiment)), custom)
-    repeats = repeat_factors(source, classes, experiment.repeat)
+    augmenter = Augmenter(source, augmentation, custom, cropper)
     return Batches(augmenter, repeats, extract(Optimisation, values_of(experiment)), ranks.rank(), ranks.world_size())
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,16 @@ from common.inference.evaluation import score_predictor, warn_of_missed_recall
 from common.inference.predictor import Predictor
 from common.reports.page import write_report
 from common.runtime import Runtime
+from common.settings import is_open
 from common.store.checkpoint import Checkpoint, load_checkpoint
 from common.store.transfer import Transfer
 from common.training import messages
 from common.training.inputs import TrainingData, batch_size_behind, build_batches
 from common.training.logbook import Logbook
 from common.training.loop import fit
-from common.training.plan import Plan, make_plan
+from common.training.planner import Planner
 from common.training.provenance import record_launch
+from common.training.request import Request, make_request
 from common.training.run import Run
 from common.training.schedule import Schedule
 from common.training.step import Learner
@@ -53,10 +56,10 @@ def train(
     `settings` override the experiment's, as do `overrides`, whose names may be those of this function's arguments.
     """
     changes = {**(overrides or {}), **settings} | ({} if data is None else {"data": data})
-    plan = make_plan(experiment, changes, Path(out) if out else None, weights, resume, name)
-    runtime = Runtime.choose(plan.experiment, trains=True)
+    request = make_request(experiment, changes, Path(out) if out else None, weights, resume, name)
+    runtime = Runtime.choose(request.experiment, trains=True)
     with ranks.join(runtime.device), contextlib.ExitStack() as held:
-        launch = Launch(plan, runtime, held, verbose and ranks.leads())
+        launch = Launch(request, runtime, held, verbose and ranks.leads())
         run, training_data = launch.train()
         if ranks.leads():
             launch.report(run, training_data)
@@ -66,22 +69,26 @@ def train(
 
 @dataclasses.dataclass
 class Launch:
-    plan: Plan
+    request: Request
     runtime: Runtime
     held: contextlib.ExitStack  # keeps other processes out of the run's folder
     verbose: bool
 
     def train(self) -> tuple[Run, TrainingData]:
-        if not self.plan.resumed:
-            share_of(self.plan.experiment.batch_size, ranks.world_size())  # refuses an unequal one at once
-        run = self._take_folder() if self.plan.resumed or self.plan.demo else None
+        if not (self.request.resumed or is_open(self.request.experiment, "batch_size")):
+            share_of(self.request.experiment.batch_size, ranks.world_size())  # refuses an unequal one at once
+        run = self._take_folder() if self.request.resumed or self.request.demo else None
         last = _last_checkpoint(run) if run else None
-        start = load_checkpoint(self.plan.weights) if self.plan.weights and not last else None
+        start = load_checkpoint(self.request.weights) if self.request.weights and not last else None
         data = self._read_data(run, earlier=last or start)
         if last:
             self._restore_batch_size(last, data)
-        experiment = self.plan.experiment
-        self._say(messages.banner(self.plan, data, self.runtime))
+        elif not self.request.plan:
+            self._plan(data, start)
+        experiment = self.request.experiment
+        self._say(messages.banner(self.request, data, self.runtime))
+        if ranks.leads() and (warning := messages.shrunk_too_far(experiment, data.training, data.dataset.classes)):
+            warnings.warn(warning, stacklevel=1)
 
         cache_bytes = cache_budget(experiment.cache_gb, self.runtime.workers(experiment.workers))
         batches = build_batches(data.training, data.dataset.classes, experiment, cache_bytes)
@@ -99,14 +106,14 @@ class Launch:
             logbook.resume_from(last)
         del last, start
         self._record(run, first_epoch=len(logbook.history) + 1)
-        self._say(f"Run:     {run.folder}{' (resumed)' if self.plan.resumed else ''}")
+        self._say(f"Run:     {run.folder}{' (resumed)' if self.request.resumed else ''}")
         with logbook:
             fit(experiment, learner, batches, data, logbook)
         return run, data
 
     def report(self, run: Run, data: TrainingData) -> None:
         """On best.pt, and the split that chose it."""
-        experiment = self.plan.experiment
+        experiment = self.request.experiment
         self._say(messages.result(run, experiment))
         share = experiment.batch_size // ranks.world_size()
         machine = {"device": str(self.runtime.device), "precision": self.runtime.precision, "cuda_graphs": False}
@@ -115,7 +122,7 @@ class Launch:
         recalls = {name: scores["recall"] for name, scores in evaluation.metrics["classes"].items()}
         warn_of_missed_recall(recalls, experiment.required_recall)
         notes = ["The checkpoint and its thresholds were chosen on this split, so its scores are a little optimistic."]
-        if self.plan.demo:
+        if self.request.demo:
             notes.insert(0, "DEMO: synthetic defects and a short schedule. These scores say nothing about real data.")
         settings = run.config.recipe.settings
         write_report(run.report, run.folder.name, evaluation, notes, run.history, settings, run.folder / "plots")
@@ -123,46 +130,53 @@ class Launch:
 
     def _take_folder(self) -> Run:
         ranks.wait_for_all()  # every rank has looked at the folder before one of them fills it
-        run = self.plan.resumed
+        run = self.request.resumed
         if ranks.leads() and run and not self.held.enter_context(hold(run.folder, ORPHANS_LAST)):
             raise UserError(f"Another process is training in {run.folder}. Stop it first, or let it finish.")
         if ranks.leads() and not run:
-            run = Run(self.held.enter_context(new_folder(self.plan.out, self.plan.default_folder)))
-            run.write_config(self.plan.config(launches=[]))
+            run = Run(self.held.enter_context(new_folder(self.request.out, self.request.default_folder)))
+            run.write_config(self.request.config(launches=[]))
         taken = ranks.gather(run)[0]
         assert taken is not None
         return taken
 
     def _read_data(self, run: Run | None, earlier: Checkpoint | None) -> TrainingData:
-        """This also settles the settings that depend on the data."""
-        experiment = self.plan.experiment
-        path = _demo_data(run) if run and self.plan.demo else Path(experiment.data)
+        """This also settles the bit depth."""
+        experiment = self.request.experiment
+        path = _demo_data(run) if run and self.request.demo else Path(experiment.data)
         data = TrainingData.read(path, experiment, earlier)
-        self.plan = self.plan.with_settings(bit_depth=experiment.bit_depth or data.bit_depth)
+        self.request = self.request.with_settings(bit_depth=experiment.bit_depth or data.bit_depth)
         return data
+
+    def _plan(self, data: TrainingData, start: Checkpoint | None) -> None:
+        request = self.request
+        model = start.description.model if start else None
+        planner = Planner(request.experiment, data.training, data.validation, data.dataset.classes, self.runtime.on_gpu)
+        experiment, plan = planner.settle(offline=request.demo, start=model.settings if model else {})
+        self.request = dataclasses.replace(request, experiment=experiment, plan=plan)
 
     def _restore_batch_size(self, last: Checkpoint, data: TrainingData) -> None:
         """A run of format 1 goes on with the batch that its ranks had between them."""
         if last.training.get("batches_an_epoch"):
-            batch_size = batch_size_behind(last.training["batches_an_epoch"], data, self.plan.experiment)
-            self.plan = self.plan.with_settings(batch_size=batch_size)
+            batch_size = batch_size_behind(last.training["batches_an_epoch"], data, self.request.experiment)
+            self.request = self.request.with_settings(batch_size=batch_size)
 
     def _initialise(self, model: Detector, start: Checkpoint | None, classes: list[str], census: BoxCensus) -> None:
         transfer = Transfer(start, model, classes) if start else None
         if not (transfer and transfer.covers("backbone")):
-            self.plan.experiment.load_pretrained(model)
-        self.plan.experiment.initialise(model, census)
+            self.request.experiment.load_pretrained(model)
+        self.request.experiment.initialise(model, census)
         if transfer:
             transfer.apply()
-            self._say(f"Weights: {self.plan.weights}. {transfer}")
-            self._say(messages.other_architecture(transfer.source, self.plan.experiment))
+            self._say(f"Weights: {self.request.weights}. {transfer}")
+            self._say(messages.other_architecture(transfer.source, self.request.experiment))
 
     def _record(self, run: Run, first_epoch: int) -> None:
         ranks.wait_for_all()
         if ranks.leads():
             earlier = run.config.launches
-            launch = record_launch(self.plan, run.folder, first_epoch, self.runtime, earlier)
-            run.write_config(self.plan.config([*earlier, launch]))
+            launch = record_launch(self.request, run.folder, first_epoch, self.runtime, earlier)
+            run.write_config(self.request.config([*earlier, launch]))
 
     def _say(self, text: str | None) -> None:
         if text and self.verbose:

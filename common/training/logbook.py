@@ -43,6 +43,7 @@ class Logbook:
             category_ids=data.dataset.category_ids,
             thresholds=[DEFAULT_THRESHOLD] * len(data.dataset.classes),
             max_detections=experiment.max_detections or detections_needed(data.training + data.validation),
+            half_turn=experiment.half_turn,
         )
         self.history: list[Line] = []
         self.unvalidated: Line | None = None  # of an epoch that has been trained, but not yet scored

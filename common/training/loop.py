@@ -81,7 +81,8 @@ def validate(
     """The averaged model's metrics and thresholds. A rank takes no more images at a time than it trains on."""
     description = logbook.description
     batch_size = batch_that_fits(share, description.preprocessing.size, learner.runtime.on_gpu)
-    predictor = Predictor(deploy(learner.average.model, learner.runtime), description, batch_size)
+    network = deploy(learner.average.model, learner.runtime, half_turn=description.half_turn)
+    predictor = Predictor(network, description, batch_size)
     detections = detect_in_shares(predictor, data.validation)
     matches, metrics = score(data.validation, detections, data.dataset.classes, data.leaked)
     return metrics, choose_thresholds(matches, required_recall)

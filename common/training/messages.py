@@ -5,7 +5,9 @@ from collections import Counter
 import numpy as np
 
 from common import ranks
+from common.data.records import Record
 from common.data.source import ImageSource
+from common.data.survey import Survey
 from common.detector import Detector
 from common.experiment import Experiment
 from common.runtime import Runtime
@@ -13,19 +15,19 @@ from common.store.blueprint import Blueprint
 from common.store.checkpoint import Checkpoint
 from common.training import parallel
 from common.training.inputs import TrainingData
-from common.training.plan import Plan
+from common.training.request import Request
 from common.training.run import Line, Run
 from common.values import as_word
 
 SPELT_OUT = ("size mismatch", "class absent", "splits cut anew", "classes from", "own class list")  # kinds of note
 
 
-def banner(plan: Plan, data: TrainingData, runtime: Runtime) -> str:
-    experiment = plan.experiment
+def banner(request: Request, data: TrainingData, runtime: Runtime) -> str:
+    experiment = request.experiment
     dataset = data.dataset
     split = experiment.validate_on
     lines = []
-    if plan.demo:
+    if request.demo:
         lines.append("DEMO: synthetic defects, small images and a short schedule. Train on your own with --data PATH.")
     cut = " (cut from the training images)" if split in dataset.cut else ""
     counts = f"{len(data.training)} train and {len(data.validation)} {split} images{cut}"
@@ -41,9 +43,31 @@ def banner(plan: Plan, data: TrainingData, runtime: Runtime) -> str:
             "training. Scores marked `unseen` leave them out."
         )
     height, width = experiment.size
-    lines.append(f"Recipe:  {plan.name}, {height}×{width}, batch {experiment.batch_size}, {experiment.epochs} epochs")
+    lines.append(
+        f"Recipe:  {request.name}, {height}×{width}, batch {experiment.batch_size}, {experiment.epochs} epochs"
+    )
+    lines += plan_lines(experiment, request.plan)
     lines.append(f"Device:  {runtime}{_shares(experiment)}")
     return "\n".join(lines)
+
+
+def plan_lines(experiment: Experiment, plan: dict[str, str]) -> list[str]:
+    """Each as it would be typed, to make it easy to override."""
+    words = {name: f"{name}={as_word(getattr(experiment, name))}" for name in plan}
+    heads = ["Plan:", *[""] * len(plan)]
+    return [f"{head:<9}{words[name]:<20}  {reason}" for head, (name, reason) in zip(heads, plan.items())]
+
+
+def shrunk_too_far(experiment: Experiment, records: list[Record], classes: list[str]) -> str | None:
+    survey = Survey(records, classes, experiment)
+    name, size = survey.smallest(experiment.size)
+    if size >= experiment.finest_cell or size > 0.9 * survey.smallest().size:
+        return None
+    return (
+        f"image_size={as_word(experiment.image_size)} shrinks a quarter of the {name} boxes below {size:.1f} px, and "
+        f"the model's finest cells are {experiment.finest_cell} px wide, so it will miss most of those. "
+        "Use image_size=auto crop=auto, or --exp fast."
+    )
 
 
 def other_architecture(start: Checkpoint, experiment: Experiment) -> str | None:
@@ -92,7 +116,9 @@ def result(run: Run, experiment: Experiment) -> str:
     scores = f"{100 * best['map50']:.1f} mAP50 and {100 * best['map']:.1f} mAP50:95 on {experiment.validate_on}"
     lines.append(f"Best:    {run.best}, from epoch {best['epoch']}: {scores}")
     if best["map50"] < 0.1:
-        lines.append("         It finds next to nothing yet. Try more epochs, more images, or a larger image_size.")
+        lines.append(
+            "         It finds next to nothing yet. Train for longer, on more images, or at a larger image_size."
+        )
     return "\n".join(lines)
 
 

@@ -16,13 +16,15 @@ from common.files import write_atomically
 from common.runtime import Runtime
 from common.store.blueprint import Blueprint
 from common.store.experiment_files import imported_siblings
-from common.training.plan import Plan
+from common.training.request import Request
 
 LIBRARIES = ("defectdet", "torch", "torchvision", "timm", "numpy", "pillow", "scipy")
 CLONE = Path(__file__).resolve().parents[2]
 
 
-def record_launch(plan: Plan, folder: Path, first_epoch: int, runtime: Runtime, earlier: list[dict]) -> dict[str, Any]:
+def record_launch(
+    request: Request, folder: Path, first_epoch: int, runtime: Runtime, earlier: list[dict]
+) -> dict[str, Any]:
     """Copies the code into the run's folder, and returns the launch's entry for config.json."""
     return {
         "first_epoch": first_epoch,
@@ -30,17 +32,17 @@ def record_launch(plan: Plan, folder: Path, first_epoch: int, runtime: Runtime, 
         "device": str(runtime),
         "commit": _commit(),
         "versions": _versions(),
-        "code": _keep_code(plan, folder, [launch["code"] for launch in earlier if launch["code"]]),
+        "code": _keep_code(request, folder, [launch["code"] for launch in earlier if launch["code"]]),
     }
 
 
-def _keep_code(plan: Plan, folder: Path, earlier_copies: list[str]) -> str | None:
+def _keep_code(request: Request, folder: Path, earlier_copies: list[str]) -> str | None:
     """In code/, and after each edit in code-2/ and so on. The copy can be given to `--exp` as it is."""
-    if plan.file is None:
+    if request.file is None:
         return None
-    file = plan.file.resolve()
+    file = request.file.resolve()
     code = {path.relative_to(file.parent): path.read_bytes() for path in (file, *imported_siblings(file))}
-    class_file = Blueprint.of_experiment(plan.experiment).source.get("path")
+    class_file = Blueprint.of_experiment(request.experiment).source.get("path")
     if class_file:  # it may lie elsewhere
         code.setdefault(Path(Path(class_file).name), Path(class_file).read_bytes())
     if earlier_copies:

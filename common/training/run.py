@@ -24,6 +24,7 @@ class Config:
     demo: bool
     weights: str  # that it started from
     overridden: dict[str, Any] | None  # the experiment's own values, where the run's differ; None if not known
+    plan: dict[str, str]  # the settings that were worked out from the data, each with its reason
     launches: list[dict[str, Any]]  # the first, and one for each resuming
 
 
@@ -87,14 +88,14 @@ class Run:
     def config(self) -> Config:
         try:
             stored = upgrade(json.loads(self.config_file.read_bytes()), "config", self.folder)
-            about = {key: stored[key] for key in ("name", "demo", "weights", "overridden", "launches")}
+            about = {key: stored[key] for key in ("name", "demo", "weights", "overridden", "plan", "launches")}
             return Config(Blueprint.from_stored(stored), **about)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.folder} is not a run folder: its config.json is missing or damaged.") from error
 
     def write_config(self, config: Config) -> None:
         about = {"format_version": FORMAT_VERSION, "name": config.name, "demo": config.demo, "weights": config.weights}
-        record = {"overridden": config.overridden, "launches": config.launches}
+        record = {"overridden": config.overridden, "plan": config.plan, "launches": config.launches}
         write_json(self.config_file, about | config.recipe.to_stored() | record)
 
     def write_history(self, history: list[Line]) -> None:

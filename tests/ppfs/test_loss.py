@@ -38,7 +38,7 @@ def literal_assignment(boxes, scores, centres, truth, labels):
 @pytest.mark.parametrize("seed", range(8))
 def test_the_assigner_equals_its_description(seed):
     torch.manual_seed(seed)
-    targets, (centres, _) = random_batch(seed, [6, 0, 2]).targets, grid(64, 64, torch.device("cpu"))
+    targets, (centres, _) = random_batch(seed, [6, 0, 2]).targets, grid(64, 64, (8, 16, 32), torch.device("cpu"))
     reach = 6 + 12 * torch.rand(3, len(centres), 4)
     boxes, scores = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], -1), torch.rand(3, len(centres), 3)
     ours = assign(boxes, scores, centres, targets)
@@ -49,6 +49,17 @@ def test_the_assigner_equals_its_description(seed):
             quality[cell] = q
             assert q == 0 or (ours.boxes[image, cell].equal(truth[box]) and ours.labels[image, cell] == labels[box])
         assert_close(ours.quality[image], quality, atol=1e-4, rtol=1e-3)
+
+
+def test_a_speck_beside_a_large_box_gets_weight_only_with_a_least_quality():
+    targets = pad_targets([[(10, 10, 100, 100, 0), (113, 113, 119, 119, 0)]])
+    centres, _ = grid(128, 128, (8, 16, 32), torch.device("cpu"))
+    guesses, scores = torch.cat([centres - 45, centres + 45], -1)[None], torch.full((1, len(centres), 1), 0.01)
+    best = {}
+    for least in (0, 0.3):
+        found = assign(guesses, scores, centres, targets, least_quality=least)
+        best[least] = [found.quality[(found.boxes == box).all(-1)].max().item() for box in targets.boxes[0]]
+    assert best[0][1] < 1e-4 and best[0.3] == pytest.approx([best[0][0], 0.3], abs=1e-3)
 
 
 def test_overlaps_equal_torchvisions():

@@ -46,7 +46,8 @@ def records(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [{}, {"mosaic": 0}, {"stretch": True, "image_size": (64, 128), "flip_vertical": 0.5}, {"tile": 100}]
-    + [{"quarter_turns": 1}, {"quarter_turns": 1, "image_size": (64, 128)}],
+    + [{"quarter_turns": 1}, {"quarter_turns": 1, "image_size": (64, 128)}]
+    + [{"aspect": 0.3}, {"crop": 64, "aspect": 0.3}, {"crop": (192, 256), "image_size": 256, "quarter_turns": 0.5}],
 )
 def test_boxes_follow_their_pixels(records, settings):
     stream, checked = batches(records, min_visible=0, **settings), 0

@@ -129,7 +129,7 @@ def test_patience_ends_a_run_that_no_longer_improves(tiny_data, tmp_path, monkey
         return metrics | {"map50": next(scores), "map": 0.0}, thresholds
 
     monkeypatch.setattr(loop, "validate", scripted)
-    run = train(tiny("fast", "epochs=9", "patience=2"), tiny_data, out=tmp_path / "run")
+    run = train(tiny("fast", "pretrained=none", "epochs=9", "patience=2"), tiny_data, out=tmp_path / "run")
     assert (len(run.history), run.metrics["epoch"], run.finished) == (4, 2, True) and run.report.exists()
     assert "patience=2" in capsys.readouterr().out and command("compare", run.folder, "--out", tmp_path / "table") == 0
     assert len(train(out=run.folder, resume=True).history) == 4

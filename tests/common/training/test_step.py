@@ -1,5 +1,6 @@
 import copy
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,12 +8,14 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import graphs
+from common.data.records import Record
 from common.errors import UserError
 from common.graphs import Accelerated
 from common.inference.network import deploy
 from common.layers import Unit, fold
 from common.store.experiment_files import EXPERIMENTS, load_experiment
 from common.training.muon import Muon, orthogonalise
+from common.training.planner import Planner
 from common.training.schedule import Schedule
 from ppfs.experiment import PPFSExperiment
 from tests.helpers import as_vector, learner_for, random_batch, randomise_norms, snapshot, tiny, update
@@ -69,7 +72,9 @@ def test_every_experiment_lowers_its_loss(name):
     every_token = (
         ["queries=300", "lr=0.002"] if "ffmde" in name or "detr" in name else []
     )  # or the choice among them would jump
-    learner, batch = learner_for(tiny(name, *words.split(), *every_token)), random_batch(0, [1, 2, 2, 3])
+    records = [Record.of(Path("absent.png"), (64, 64), [[0, 0, 6, 6]], [0])]
+    experiment, _ = Planner(tiny(name, *words.split(), *every_token), records, [], ["a"], on_gpu=False).settle()
+    learner, batch = learner_for(experiment), random_batch(0, [1, 2, 2, 3])
     losses = []
     for step in range(4):
         torch.manual_seed(0)

@@ -14,14 +14,14 @@ from common.settings import RuntimeSettings, names_of
 from common.store.blueprint import Blueprint, file_of
 from common.store.experiment_files import find_file, load_experiment
 from common.training.run import Config, Run
-from common.values import as_word, to_primitive
+from common.values import AUTO, as_word, to_primitive
 
 PATH_SETTINGS = ("data", "backgrounds")
 FREE_ON_RESUMING = (*names_of(RuntimeSettings), "epochs", "patience")
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Request:
     experiment: Experiment
     name: str
     demo: bool
@@ -30,12 +30,13 @@ class Plan:
     file: Path | None  # that defines it
     out: Path | None
     resumed: Run | None = None
+    plan: dict[str, str] = dataclasses.field(default_factory=dict)  # why each setting that was `auto` has its value
 
     @property
     def default_folder(self) -> Path:
         return _default_folder(self.name, self.demo)
 
-    def with_settings(self, **settings: Any) -> "Plan":
+    def with_settings(self, **settings: Any) -> "Request":
         return dataclasses.replace(self, experiment=dataclasses.replace(self.experiment, **settings))
 
     def config(self, launches: list[dict[str, Any]]) -> Config:
@@ -43,21 +44,21 @@ class Plan:
         overridden = None
         if self.as_written is not None:
             overridden = {key: value for key, value in self.as_written.items() if value != recipe.settings[key]}
-        return Config(recipe, self.name, self.demo, self.weights, overridden, launches)
+        return Config(recipe, self.name, self.demo, self.weights, overridden, self.plan, launches)
 
 
-def make_plan(
+def make_request(
     source: Experiment | str | Path | None,
     changes: Mapping[str, Any],
     out: Path | None,
     weights: str | Path | None,
     resume: bool,
     name: str | None,
-) -> Plan:
+) -> Request:
     if source is None:
         if not (resume and out):
             raise UserError("Name an experiment with --exp, such as --exp experiments/ppfs_full.py or --exp ppfs.")
-        return _resumed_plan(Run(out), None, None, changes)
+        return _resumed_request(Run(out), None, None, changes)
     if isinstance(source, Experiment):
         written = source
         file = None if Blueprint.of_experiment(source).family else file_of(type(source))
@@ -74,16 +75,18 @@ def make_plan(
         run = Run(out) if out else Run.latest(_default_folder(default_name, demo), to_primitive(values))
         if name and name != run.config.name:
             raise UserError(f"{run.folder} is a run of {run.config.name}, not of {name}. Leave --exp out to resume it.")
-        return _resumed_plan(run, written, file, values)
+        return _resumed_request(run, written, file, values)
 
     refuse_if_taken(out, "Add --resume to go on with it, or choose another --out.")
     paths = {key: getattr(written, key) for key in PATH_SETTINGS if getattr(written, key) and key not in values}
     experiment = dataclasses.replace(written, **(written.demo if demo else {}) | _with_absolute_paths(paths) | values)
+    if experiment.minutes is not None and AUTO not in (experiment.epochs, experiment.epoch_steps):
+        raise UserError("minutes= has nothing to set, since `epochs` is given: add epochs=auto epoch_steps=auto.")
     start = str(require_path(weights, "checkpoint")) if weights else ""
-    return Plan(experiment, default_name, demo, start, to_primitive(values_of(written)), file, out)
+    return Request(experiment, default_name, demo, start, to_primitive(values_of(written)), file, out)
 
 
-def _resumed_plan(run: Run, written: Experiment | None, file: Path | None, changes: Mapping[str, Any]) -> Plan:
+def _resumed_request(run: Run, written: Experiment | None, file: Path | None, changes: Mapping[str, Any]) -> Request:
     """A resumed run keeps its settings, but for where and how long it runs, and where its data now lies."""
     config = run.config
     stored = config.recipe.experiment(written)
@@ -97,6 +100,7 @@ def _resumed_plan(run: Run, written: Experiment | None, file: Path | None, chang
         as_written = to_primitive(values_of(written))
 
     values = _with_absolute_paths(edits | given)
+    values = {key: value for key, value in values.items() if not (key in stored.plannable and value == AUTO)}
     free = FREE_ON_RESUMING if config.demo else (*FREE_ON_RESUMING, *PATH_SETTINGS)
     for key, value in values.items():
         if key not in free and to_primitive(value) != to_primitive(getattr(stored, key)):
@@ -106,9 +110,9 @@ def _resumed_plan(run: Run, written: Experiment | None, file: Path | None, chang
                 "Put it back, or start a new run from its checkpoint with --weights."
             )
     experiment = dataclasses.replace(stored, **values)
-    if experiment.epochs < len(run.history):
+    if experiment.epochs != AUTO and experiment.epochs < len(run.history):
         raise UserError(f"{run.folder} has already finished {len(run.history)} epochs.")
-    return Plan(experiment, config.name, config.demo, config.weights, as_written, file, run.folder, run)
+    return Request(experiment, config.name, config.demo, config.weights, as_written, file, run.folder, run, config.plan)
 
 
 def _edits(written: Experiment, before: dict[str, Any] | None, config: Config, given: dict[str, Any]) -> dict[str, Any]:

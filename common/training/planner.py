@@ -1,0 +1,204 @@
+"""Working out the settings that are `auto` from the data and the device. docs/plan.md states the rules in words.
+
+The rules run in order, and each sees what the user and the earlier ones have set. None of them reads a clock or an
+image's pixels, so the same labels give the same plan.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from common.data.records import Record
+from common.data.survey import Survey
+from common.data.tiles import tile_windows
+from common.experiment import Choice, Experiment, Outlook
+from common.settings import STRIDE, Preprocessing, is_open
+from common.values import AUTO
+
+ENOUGH_CELLS = 1.5  # of the finest level, across a small defect; images are enlarged to reach this,
+MOST_ENLARGED = 2.0  # but by no more than this
+LEAST_SIDE = 160  # pixels; images are not shrunk below this on their longer side
+LONGEST_DEFECT = 320  # pixels; the coarsest level sees little further,
+SMALLEST_DEFECT = 8  # but shrinking for that stops when the small defects are down to this
+LEAST_CROP, MOST_CROP = 128, 640
+WHOLE_ABOVE = 0.625  # the share of an image from which a crop takes all of it
+MOST_PIXELS = 2048 * 2048  # that the network takes at once; beyond this, memory and time call for tiles
+TILE_INPUT = 1024
+FOCUS = 0.75
+FEW_DEFECTS = 2000  # with more, variety matters less than time
+DEFAULT_MINUTES = 10.0
+VALIDATION_SHARE = 0.06  # of the time, at most, unless a single pass takes more
+
+
+class Device(NamedTuple):
+    name: str
+    ample_defect: int  # the size in pixels beyond which more detail does not repay its time
+    batch_pixels: int
+    batch_multiple: int  # so that the usual numbers of ranks divide a batch
+    step_seconds: float  # whatever the batch's size
+    training_rate: float  # pixels a second
+    validation_rate: float
+
+
+CPU = Device("two cores", 24, 400_000, 4, step_seconds=0.06, training_rate=3.1e6, validation_rate=9e6)
+GPU = Device("a GPU", 40, 1_600_000, 8, step_seconds=0.05, training_rate=20e6, validation_rate=40e6)  # estimated
+
+
+@dataclasses.dataclass
+class Planner:
+    experiment: Experiment
+    training: Sequence[Record]
+    validation: Sequence[Record]
+    classes: list[str]
+    on_gpu: bool
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def settle(self, offline: bool = False, start: dict[str, Any] | None = None) -> tuple[Experiment, dict[str, str]]:
+        """The experiment with nothing left `auto`, and the reason for each value that was chosen."""
+        if not any(is_open(self.experiment, name) for name in self.experiment.plannable):
+            return self.experiment, {}
+        self._apply(self.tile, self.image_size)
+        outlook = Outlook(self._survey().smallest(self.experiment.size).size, self.on_gpu, offline, start or {})
+        for name, choice in self.experiment.plan_model(outlook).items():
+            self._take(name, choice)
+        self._apply(self.crop, self.mosaic, self.focus, self.quarter_turns)
+        self._apply(self.batch_size, self.epoch_steps, self.epochs)
+        return self.experiment, self.reasons
+
+    def tile(self) -> Choice:
+        if self.experiment.image_size != AUTO:
+            return Choice(0, "images are fitted whole to the given image_size")
+        survey = self._survey()
+        scale, _ = self._scale(survey)
+        height, width = survey.shape * scale
+        if height * width <= MOST_PIXELS:
+            return Choice(0, "the network can take an image whole")
+        side = max(STRIDE, round(TILE_INPUT / scale))
+        return Choice(side, f"the defects need {height:.0f}×{width:.0f} px, which is too much to take at once")
+
+    def image_size(self) -> Choice:
+        survey = self._survey()
+        scale, reason = self._scale(survey)
+        height, width = (max(2 * STRIDE, STRIDE * round(side / STRIDE)) for side in (survey.shape * scale).tolist())
+        return Choice((height, width), reason)
+
+    def crop(self) -> Choice:
+        frame = self.experiment.size
+        largest = self._survey().largest(frame)
+        side = min(max(STRIDE * math.ceil(largest / STRIDE), LEAST_CROP), MOST_CROP)
+        crop = min(side, frame[0]), min(side, frame[1])
+        reason = f"the large defects are {largest:.0f} px long"
+        if math.prod(crop) > WHOLE_ABOVE * math.prod(frame):
+            return Choice(frame, f"{reason}, so a crop would save little")
+        return Choice(crop, reason)
+
+    def mosaic(self) -> Choice:
+        if self.experiment.sample_size == self.experiment.size:
+            return Choice(0.0, "a sample is one whole image")
+        return Choice(1.0, "crops round small defects share a sample")
+
+    def focus(self) -> Choice:
+        good = self._survey().good_share
+        if self.experiment.sample_size != self.experiment.size:
+            return Choice(FOCUS, f"most crops would miss the defects; {good:.0%} of the images have none")
+        needed = max(0.0, 1 - (1 - FOCUS) / good) if good else 0.0
+        return Choice(round(needed, 2), f"{good:.0%} of the images have no defect, and a quarter of a batch may")
+
+    def quarter_turns(self) -> Choice:
+        survey = self._survey()
+        height, width = self.experiment.sample_size
+        if aligned := survey.aligned():
+            return Choice(0.0, f"the {aligned} boxes nearly all lie one way, so direction may matter")
+        if len(survey.labels) >= FEW_DEFECTS:
+            return Choice(0.0, f"{len(survey.labels):,} defects are varied enough")
+        if height != width:
+            return Choice(0.0, "a sample is not square")
+        return Choice(0.75, f"{len(survey.labels):,} defects are few, and they lie in no one direction")
+
+    def batch_size(self) -> Choice:
+        multiple = self._device.batch_multiple
+        fitting = self._device.batch_pixels / math.prod(self.experiment.sample_size)
+        count = multiple * max(1, round(min(fitting, 64) / multiple))
+        return Choice(count, f"about {self._device.batch_pixels / 1e6:.1f} million pixels a step")
+
+    def epoch_steps(self) -> Choice:
+        epochs = self.experiment.epochs
+        if epochs != AUTO and self.experiment.minutes is None:
+            return Choice(0, "epochs is given, so an epoch shows each image once")
+        epochs = self._validations() if epochs == AUTO else epochs
+        steps = max(1, round(self._steps(epochs) / epochs))
+        return Choice(
+            steps, f"{steps * epochs:,} steps in all, for about {self._minutes:g} minutes on {self._device.name}"
+        )
+
+    def epochs(self) -> Choice:
+        if "epoch_steps" in self.reasons:
+            return Choice(self._validations(), f"each ends by scoring {len(self.validation)} validation images")
+        length = self.experiment.epoch_steps or math.ceil(len(self._survey().sizes) / self.experiment.batch_size)
+        epochs = round(60 * self._minutes / (length * self._step_seconds() + self._validation_seconds()))
+        return Choice(max(1, epochs), f"about {self._minutes:g} minutes on {self._device.name}")
+
+    def _scale(self, survey: Survey) -> tuple[float, str]:
+        """By how much to scale the survey's shape, and why."""
+        name, as_taken = survey.smallest()
+        in_shape = max(survey.smallest(survey.shape).size, 1e-3)
+        found = f"a quarter of the {name} boxes are under {as_taken:.0f} px"
+        native = max(as_taken, 1e-3) / in_shape
+        enough = ENOUGH_CELLS * self.experiment.finest_cell
+        if as_taken < enough:
+            return min(enough / in_shape, MOST_ENLARGED * native), f"{found}, so images are enlarged"
+        for_small = self._device.ample_defect / in_shape
+        for_large = max(LONGEST_DEFECT / survey.largest(survey.shape), max(enough, SMALLEST_DEFECT) / in_shape)
+        scale = max(min(for_small, for_large), LEAST_SIDE / survey.shape.max())
+        if scale >= native:
+            return native, f"{found}, so images keep their size"
+        cause = "" if for_small < for_large else ", for the largest to be seen whole"
+        return scale, f"{found}; images shrink to {scale / native:.0%}{cause}"
+
+    def _validations(self) -> int:
+        """One a minute, or as many as fit their share of the time."""
+        affordable = VALIDATION_SHARE * 60 * self._minutes / self._validation_seconds()
+        return max(1, round(min(self._minutes, affordable)))
+
+    def _steps(self, epochs: int) -> float:
+        """The report scores the validation images once more."""
+        seconds = 60 * self._minutes
+        return max(seconds - (epochs + 1) * self._validation_seconds(), seconds / 2) / self._step_seconds()
+
+    def _step_seconds(self) -> float:
+        pixels = self.experiment.batch_size * math.prod(self.experiment.sample_size)
+        return self._device.step_seconds + self._level_cost() * pixels / self._device.training_rate
+
+    def _validation_seconds(self) -> float:
+        settings = self.experiment
+        views = sum(len(tile_windows(record.size, settings.tile, settings.tile_overlap)) for record in self.validation)
+        pixels = max(1, views) * (2 if settings.half_turn else 1) * math.prod(settings.size)
+        return self._level_cost() * pixels / self._device.validation_rate
+
+    def _level_cost(self) -> float:
+        return 1.35 if self.experiment.finest_cell < 8 else 1.0
+
+    def _survey(self) -> Survey:
+        settings = self.experiment
+        tile = 0 if settings.tile == AUTO else settings.tile
+        cutting = Preprocessing(tile=tile, tile_overlap=settings.tile_overlap, stretch=settings.stretch)
+        return Survey(self.training, self.classes, cutting)
+
+    def _apply(self, *rules: Callable[[], Choice]) -> None:
+        for rule in rules:
+            if getattr(self.experiment, rule.__name__) == AUTO:
+                self._take(rule.__name__, rule())
+
+    def _take(self, name: str, choice: Choice) -> None:
+        if getattr(self.experiment, name) == AUTO:
+            self.experiment = dataclasses.replace(self.experiment, **{name: choice.value})
+            self.reasons[name] = choice.reason
+
+    @property
+    def _device(self) -> Device:
+        return GPU if self.on_gpu else CPU
+
+    @property
+    def _minutes(self) -> float:
+        return self.experiment.minutes or DEFAULT_MINUTES

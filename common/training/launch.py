@@ -99,6 +99,7 @@ class Launch:
         learner = Learner(model, experiment, Schedule(experiment, batches.per_epoch), self.runtime)
         self._say(messages.frozen_summary(model))
         self._say(messages.too_few_candidates(model, batches.source))
+        self._say(messages.uncached(batches.source, experiment))
 
         run = run or self._take_folder()  # only now, so that a mistake above leaves nothing behind
         logbook = Logbook(run, experiment, learner, data, self.verbose)

@@ -20,6 +20,7 @@ from common.training.run import Line, Run
 from common.values import as_word
 
 SPELT_OUT = ("size mismatch", "class absent", "splits cut anew", "classes from", "own class list")  # kinds of note
+SHRUNK_SHARE = 0.25  # of a class, above which shrinking is worth a warning
 
 
 def banner(request: Request, data: TrainingData, runtime: Runtime) -> str:
@@ -59,14 +60,26 @@ def plan_lines(experiment: Experiment, plan: dict[str, str]) -> list[str]:
 
 
 def shrunk_too_far(experiment: Experiment, records: list[Record], classes: list[str]) -> str | None:
-    survey = Survey(records, classes, experiment)
-    name, size = survey.smallest(experiment.size)
-    if size >= experiment.finest_cell or size > 0.9 * survey.smallest().size:
+    cell = experiment.finest_cell
+    shares = Survey(records, classes, experiment).shrunk_below(cell, experiment.size)
+    name = max(shares, key=lambda name: shares[name])
+    if shares[name] <= SHRUNK_SHARE:
         return None
     return (
-        f"image_size={as_word(experiment.image_size)} shrinks a quarter of the {name} boxes below {size:.1f} px, and "
-        f"the model's finest cells are {experiment.finest_cell} px wide, so it will miss most of those. "
-        "Use image_size=auto crop=auto, or --exp fast."
+        f"image_size={as_word(experiment.image_size)} shrinks {shares[name]:.0%} of the {name} boxes below {cell} px, "
+        "the model's finest cell, so it will miss most of those. Use image_size=auto tile=auto crop=auto."
+    )
+
+
+def uncached(source: ImageSource, experiment: Experiment) -> str | None:
+    """Crops return again and again to the images with defects, and use little of what they decode."""
+    faulty = np.flatnonzero(np.diff(source.row_starts))
+    cached = np.mean(faulty < len(source.filled))
+    if experiment.sample_size == experiment.size or cached > 0.9:
+        return None
+    return (
+        f"Slow:    the cache holds {cached:.0%} of the images with defects, and the others are decoded for each crop. "
+        "Raise cache_gb or workers, or lower image_size."
     )
 
 

@@ -14,13 +14,9 @@ from common.data.survey import Survey
 from common.data.tiles import tile_windows
 from common.experiment import Choice, Experiment, Outlook
 from common.settings import STRIDE, Preprocessing, is_open
+from common.training.scaling import Scaling, choose_scaling
 from common.values import AUTO
 
-ENOUGH_CELLS = 1.5  # of the finest level, across a small defect; images are enlarged to reach this,
-MOST_ENLARGED = 2.0  # but by no more than this
-LEAST_SIDE = 160  # pixels; images are not shrunk below this on their longer side
-LONGEST_DEFECT = 320  # pixels; the coarsest level sees little further,
-SMALLEST_DEFECT = 8  # but shrinking for that stops when the small defects are down to this
 LEAST_CROP, MOST_CROP = 128, 640
 WHOLE_ABOVE = 0.625  # the share of an image from which a crop takes all of it
 MOST_PIXELS = 2048 * 2048  # that the network takes at once; beyond this, memory and time call for tiles
@@ -52,7 +48,8 @@ class Planner:
     validation: Sequence[Record]
     classes: list[str]
     on_gpu: bool
-    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict, init=False)
+    _surveys: dict[int, Survey] = dataclasses.field(default_factory=dict, init=False)  # by tile size
 
     def settle(self, offline: bool = False, start: dict[str, Any] | None = None) -> tuple[Experiment, dict[str, str]]:
         """The experiment with nothing left `auto`, and the reason for each value that was chosen."""
@@ -69,18 +66,20 @@ class Planner:
     def tile(self) -> Choice:
         if self.experiment.image_size != AUTO:
             return Choice(0, "images are fitted whole to the given image_size")
-        survey = self._survey()
-        scale, _ = self._scale(survey)
-        height, width = survey.shape * scale
+        factor = self._scaling().factor
+        height, width = self._survey().shape * factor
         if height * width <= MOST_PIXELS:
             return Choice(0, "the network can take an image whole")
-        side = max(STRIDE, round(TILE_INPUT / scale))
+        side = max(STRIDE, round(TILE_INPUT / factor))
         return Choice(side, f"the defects need {height:.0f}×{width:.0f} px, which is too much to take at once")
 
     def image_size(self) -> Choice:
-        survey = self._survey()
-        scale, reason = self._scale(survey)
-        height, width = (max(2 * STRIDE, STRIDE * round(side / STRIDE)) for side in (survey.shape * scale).tolist())
+        shape = self._survey().shape
+        factor, reason = self._scaling()
+        most = math.sqrt(MOST_PIXELS / shape.prod())
+        if factor > most:
+            factor, reason = most, "the most that the network takes at once; tile=auto would keep more detail"
+        height, width = (max(2 * STRIDE, STRIDE * round(side / STRIDE)) for side in (shape * factor).tolist())
         return Choice((height, width), reason)
 
     def crop(self) -> Choice:
@@ -91,7 +90,7 @@ class Planner:
         reason = f"the large defects are {largest:.0f} px long"
         if math.prod(crop) > WHOLE_ABOVE * math.prod(frame):
             return Choice(frame, f"{reason}, so a crop would save little")
-        return Choice(crop, reason)
+        return Choice(crop, f"{reason}, so they are learnt in parts" if largest > MOST_CROP else reason)
 
     def mosaic(self) -> Choice:
         if self.experiment.sample_size == self.experiment.size:
@@ -99,6 +98,8 @@ class Planner:
         return Choice(1.0, "crops round small defects share a sample")
 
     def focus(self) -> Choice:
+        if not self.experiment.crop:
+            return Choice(0.0, "without crops, all images are shown alike")
         good = self._survey().good_share
         if self.experiment.sample_size != self.experiment.size:
             return Choice(FOCUS, f"most crops would miss the defects; {good:.0%} of the images have none")
@@ -108,6 +109,8 @@ class Planner:
     def quarter_turns(self) -> Choice:
         survey = self._survey()
         height, width = self.experiment.sample_size
+        if not (self.experiment.flip_horizontal and self.experiment.flip_vertical):
+            return Choice(0.0, "a flip is switched off, so direction matters")
         if aligned := survey.aligned():
             return Choice(0.0, f"the {aligned} boxes nearly all lie one way, so direction may matter")
         if len(survey.labels) >= FEW_DEFECTS:
@@ -123,48 +126,41 @@ class Planner:
         return Choice(count, f"about {self._device.batch_pixels / 1e6:.1f} million pixels a step")
 
     def epoch_steps(self) -> Choice:
-        epochs = self.experiment.epochs
-        if epochs != AUTO and self.experiment.minutes is None:
+        settings = self.experiment
+        if settings.epochs == AUTO or settings.minutes is not None:
+            epochs = self._validations() if settings.epochs == AUTO else settings.epochs
+            steps = max(1, round(self._training_seconds(epochs) / self._step_seconds() / epochs))
+            return Choice(steps, self._effort(epochs, steps))
+        if settings.sample_size == settings.size:
             return Choice(0, "epochs is given, so an epoch shows each image once")
-        epochs = self._validations() if epochs == AUTO else epochs
-        steps = max(1, round(self._steps(epochs) / epochs))
-        return Choice(
-            steps, f"{steps * epochs:,} steps in all, for about {self._minutes:g} minutes on {self._device.name}"
-        )
+        crops = len(self._survey().sizes) * math.prod(settings.size) / math.prod(settings.sample_size)
+        return Choice(math.ceil(crops / settings.batch_size), "epochs is given, so an epoch has the images' pixels")
 
     def epochs(self) -> Choice:
-        if "epoch_steps" in self.reasons:
+        if "epoch_steps" in self.reasons:  # which has just been fitted to this count
             return Choice(self._validations(), f"each ends by scoring {len(self.validation)} validation images")
-        length = self.experiment.epoch_steps or math.ceil(len(self._survey().sizes) / self.experiment.batch_size)
-        epochs = round(60 * self._minutes / (length * self._step_seconds() + self._validation_seconds()))
-        return Choice(max(1, epochs), f"about {self._minutes:g} minutes on {self._device.name}")
+        steps = self.experiment.epoch_steps or math.ceil(len(self._survey().sizes) / self.experiment.batch_size)
+        epochs = max(1, round(60 * self._minutes / (steps * self._step_seconds() + self._validation_seconds())))
+        return Choice(epochs, self._effort(epochs, steps))
 
-    def _scale(self, survey: Survey) -> tuple[float, str]:
-        """By how much to scale the survey's shape, and why."""
-        name, as_taken = survey.smallest()
-        in_shape = max(survey.smallest(survey.shape).size, 1e-3)
-        found = f"a quarter of the {name} boxes are under {as_taken:.0f} px"
-        native = max(as_taken, 1e-3) / in_shape
-        enough = ENOUGH_CELLS * self.experiment.finest_cell
-        if as_taken < enough:
-            return min(enough / in_shape, MOST_ENLARGED * native), f"{found}, so images are enlarged"
-        for_small = self._device.ample_defect / in_shape
-        for_large = max(LONGEST_DEFECT / survey.largest(survey.shape), max(enough, SMALLEST_DEFECT) / in_shape)
-        scale = max(min(for_small, for_large), LEAST_SIDE / survey.shape.max())
-        if scale >= native:
-            return native, f"{found}, so images keep their size"
-        cause = "" if for_small < for_large else ", for the largest to be seen whole"
-        return scale, f"{found}; images shrink to {scale / native:.0%}{cause}"
+    def _scaling(self) -> Scaling:
+        return choose_scaling(self._survey(), self._device.ample_defect, self.experiment.finest_cell)
 
     def _validations(self) -> int:
         """One a minute, or as many as fit their share of the time."""
         affordable = VALIDATION_SHARE * 60 * self._minutes / self._validation_seconds()
         return max(1, round(min(self._minutes, affordable)))
 
-    def _steps(self, epochs: int) -> float:
-        """The report scores the validation images once more."""
+    def _training_seconds(self, epochs: int) -> float:
+        """What validation leaves, but at least half of the time. The report scores those images once more."""
         seconds = 60 * self._minutes
-        return max(seconds - (epochs + 1) * self._validation_seconds(), seconds / 2) / self._step_seconds()
+        return max(seconds - (epochs + 1) * self._validation_seconds(), seconds / 2)
+
+    def _effort(self, epochs: int, steps: int) -> str:
+        training = epochs * steps * self._step_seconds() / 60
+        validation = (epochs + 1) * self._validation_seconds() / 60
+        times = f"about {training:.1f} minutes on {self._device.name}, and {validation:.1f} to validate"
+        return f"{epochs * steps:,} steps in all: {times}"
 
     def _step_seconds(self) -> float:
         pixels = self.experiment.batch_size * math.prod(self.experiment.sample_size)
@@ -182,10 +178,13 @@ class Planner:
     def _survey(self) -> Survey:
         settings = self.experiment
         tile = 0 if settings.tile == AUTO else settings.tile
-        cutting = Preprocessing(tile=tile, tile_overlap=settings.tile_overlap, stretch=settings.stretch)
-        return Survey(self.training, self.classes, cutting)
+        if tile not in self._surveys:
+            cutting = Preprocessing(tile=tile, tile_overlap=settings.tile_overlap, stretch=settings.stretch)
+            self._surveys[tile] = Survey(self.training, self.classes, cutting)
+        return self._surveys[tile]
 
     def _apply(self, *rules: Callable[[], Choice]) -> None:
+        """A rule has the name of its setting."""
         for rule in rules:
             if getattr(self.experiment, rule.__name__) == AUTO:
                 self._take(rule.__name__, rule())

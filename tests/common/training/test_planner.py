@@ -22,6 +22,7 @@ from common.store.checkpoint import load_checkpoint
 from common.store.experiment_files import load_experiment
 from common.training import Run, launch, messages, train
 from common.training.freezing import start_training
+from common.training.inputs import build_batches
 from common.training.planner import Planner
 from common.weights import fetch_from_hub
 from ppfs import planning
@@ -50,6 +51,7 @@ def planned(records, *words, name="fast", on_gpu=False, validation=20):
         (parts((200, 200), (150, 150)), {"image_size": (160, 160), "crop": (160, 160), "mosaic": 0, "focus": 0}),
         (parts((200, 200), (150, 150), good=120), {"focus": 0.67}),
         (parts((480, 640), (7, 7), (300, 280)), {"image_size": (480, 640), "crop": (320, 320), "quarter_turns": 0.75}),
+        (parts((200, 4096), (150, 150)), {"image_size": (64, 1312)}),
         (parts((320, 320), (3, 3)), {"image_size": (640, 640), "finest_stride": 4}),
         (parts((6000, 8000), (12, 12)), {"tile": 1024, "image_size": (1024, 1024)}),
         (parts((6000, 8000), (480, 480)), {"tile": 0, "image_size": (288, 384)}),
@@ -65,6 +67,27 @@ def test_one_stray_label_does_not_set_the_scale():
     records = parts((800, 800), (100, 100))
     stray = Record.of(Path("absent.png"), (800, 800), [[0, 0, 2, 2]], [1])
     assert planned([*records, stray])[0].size == planned(records)[0].size == (192, 192)
+    rare = [stray] * 2 + [Record.of(Path("absent.png"), (800, 800), [[0, 0, 100, 100]], [1])] * 3
+    assert planned([*records, *rare])[0].size == (192, 192)
+
+
+def test_a_few_large_images_among_small_ones_keep_their_defects():
+    records = parts((300, 300), (20, 20), count=80) + parts((3000, 4000), (20, 20), count=20)
+    assert fitted_size((3000, 4000), planned(records)[0].size, False)[0] / 3000 * 20 > 7.5
+
+
+def test_the_plan_tells_how_long_a_large_validation_takes():
+    reason = planned(parts((1024, 1024), (10, 10)), validation=5000)[1]["epoch_steps"]
+    assert float(re.search(r"([\d.]+) to validate", reason)[1]) > 30
+
+
+def test_a_cache_that_is_too_small_for_crops_is_mentioned():
+    records = parts((600, 600), (7, 7))
+    experiment = planned(records)[0]
+    said = [
+        messages.uncached(build_batches(records, ["a"], experiment, size).source, experiment) for size in (2**24, 2**26)
+    ]
+    assert "holds 38%" in said[0] and said[1] is None
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -117,7 +140,10 @@ def test_later_rules_build_on_what_is_given():
     assert planned(records, "finest_stride=8")[0].size == (1024, 1024)
     assert planned(records, "image_size=1216")[0].finest_stride == 8
     assert planned(records, "tile=320")[0].size == (320, 320)
-    assert planned(records, "epochs=5")[0].epoch_steps == 0
+    assert planned(records, "epochs=5")[0].epoch_steps == math.ceil(40 * 608**2 / 128**2 / 24)
+    whole = planned(records, "epochs=5", "crop=0", "flip_vertical=0")[0]
+    assert (whole.epoch_steps, whole.focus, whole.quarter_turns, whole.half_turn) == (0, 0, 0, False)
+    assert planned(parts((6000, 8000), (12, 12)), "tile=0")[0].size == (1760, 2368)
     scratch = planned(records, "pretrained=none")[0]
     assert (scratch.backbone, scratch.freeze, scratch.backbone_lr) == ("", "", 1)
     assert planned(records, on_gpu=True)[0].backbone == planning.GPU_BACKBONE
@@ -139,7 +165,7 @@ def test_the_papers_recipes_are_left_alone_but_warned_and_can_ask_for_a_plan(nam
     records = parts((2000, 2000), (14, 14))
     experiment, plan = planned(records, name=name)
     assert experiment == load_experiment(name) and not plan
-    assert "below 4.5 px" in messages.shrunk_too_far(experiment, records, ["a"])
+    assert "100% of the a boxes below 8 px" in messages.shrunk_too_far(experiment, records, ["a"])
     experiment, plan = planned(records, "image_size=auto", "crop=auto", name=name)
     assert list(plan) == ["image_size", "crop"] and fitted_size((2000, 2000), experiment.size, False)[0] > 1900
     assert messages.shrunk_too_far(experiment, records, ["a"]) is None
@@ -224,7 +250,7 @@ def test_offline_it_says_how_to_go_on_and_leaves_nothing(specks, tmp_path, capsy
 
 
 def test_training_warns_before_it_starts_if_defects_shrink_away(specks, tmp_path):
-    with warnings.catch_warnings(), pytest.raises(UserWarning, match="image_size=auto crop=auto"):
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match="image_size=auto tile=auto crop=auto"):
         warnings.simplefilter("error", UserWarning)
         train("ppfs", specks, out=tmp_path / "run", image_size=64)
     assert not (tmp_path / "run").exists()

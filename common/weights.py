@@ -45,5 +45,5 @@ def fetch_from_hub(model: str) -> Path:
     except Exception as error:  # offline, refused, absent: the cure is the same
         raise UserError(
             f"Could not download {model} from huggingface.co ({type(error).__name__}). "
-            "Name a copy of it with pretrained=FILE, or start from random weights with pretrained=none."
+            f"Name a copy of its {HUB_FILE} with pretrained=FILE, or start from random weights with pretrained=none."
         ) from error

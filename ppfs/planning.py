@@ -20,7 +20,7 @@ def choose_model(settings: dict[str, Any], outlook: Outlook) -> dict[str, Choice
 
     freeze = Choice("", "all of the model learns")
     if is_trained and name.startswith("timm:convnext"):
-        freeze = Choice(CONVNEXT_FROZEN, "its first stage and its depthwise filters stay as they are")
+        freeze = Choice(CONVNEXT_FROZEN, "the backbone's first stage and depthwise filters stay as they are")
     backbone_lr = Choice(1.0, "the backbone learns as fast as the rest")
     if is_trained:
         backbone_lr = Choice(PRETRAINED_LR, "a pretrained backbone learns more slowly")

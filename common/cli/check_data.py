@@ -64,9 +64,14 @@ def main(arguments: argparse.Namespace) -> None:
     from common.training.messages import plan_lines
     from common.training.preview import preview
 
-    settled, plan, warning, batch = preview(dataset, twins, experiment)
+    settled, plan, images, warning, batch = preview(dataset, twins, experiment)
     if plan:
-        print(f"\nWhat `train --exp {arguments.exp}` would do here:", *plan_lines(settled, plan), "", sep="\n")
+        print(
+            f"\nWhat `train --exp {arguments.exp}` would do with {images} training images:",
+            *plan_lines(settled, plan),
+            "",
+            sep="\n",
+        )
     if warning:
         warnings.warn(warning, stacklevel=1)
     sheets = {"batch.jpg": batch_sheet(batch, dataset.classes), "duplicates.jpg": duplicates_sheet(dataset, twins)}

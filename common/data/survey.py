@@ -72,7 +72,8 @@ class Survey:
     def aligned(self) -> str | None:
         """A class whose boxes nearly all lie the same way, across or down the image, if there is one."""
         elongated = self._sides > ELONGATED * self._sides[:, ::-1]
-        return next((name for name, own in self._classes() if elongated[own].mean(0).max() >= NEARLY_ALL), None)
+        classes = self._classes(fewest=3)  # in doubt, a rare class keeps its direction
+        return next((name for name, own in classes if elongated[own].mean(0).max() >= NEARLY_ALL), None)
 
     def _fitted_sides(self, frame: Frame | None) -> np.ndarray:
         if frame is None:
@@ -80,9 +81,9 @@ class Survey:
         scales = np.asarray(frame) / self._sizes_by_box
         return self._sides * (scales if self.stretch else scales.min(1, keepdims=True))
 
-    def _classes(self) -> list[tuple[str, np.ndarray]]:
+    def _classes(self, fewest: int = FEWEST_BOXES) -> list[tuple[str, np.ndarray]]:
         """The name of each that has enough boxes, and which those are. If none has, all count as one."""
-        common = np.flatnonzero(np.bincount(self.labels[self.labels >= 0]) >= FEWEST_BOXES)
+        common = np.flatnonzero(np.bincount(self.labels[self.labels >= 0]) >= fewest)
         each = [(self.classes[label], self.labels == label) for label in common]
         return each or [("defect", np.ones(len(self.labels), bool))]
 

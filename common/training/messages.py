@@ -32,6 +32,8 @@ def banner(request: Request, data: TrainingData, runtime: Runtime) -> str:
         lines.append("DEMO: synthetic defects, small images and a short schedule. Train on your own with --data PATH.")
     cut = " (cut from the training images)" if split in dataset.cut else ""
     counts = f"{len(data.training)} train and {len(data.validation)} {split} images{cut}"
+    if "test" in dataset.cut and split != "test":
+        counts += f"; {len(dataset.split('test'))} more are held out as test"
     lines.append(f"Data:    {dataset.root} ({dataset.layout}): {counts}")
     lines.append(f"Classes: {', '.join(dataset.classes)}")
     notes = Counter(problem.kind for problem in dataset.problems)

@@ -80,7 +80,7 @@ class Planner:
         if factor > most:
             factor, reason = most, "the most that the network takes at once; tile=auto would keep more detail"
         height, width = (max(2 * STRIDE, STRIDE * round(side / STRIDE)) for side in (shape * factor).tolist())
-        return Choice((height, width), reason)
+        return Choice((height, width), f"height×width; {reason}")
 
     def crop(self) -> Choice:
         frame = self.experiment.size
@@ -100,11 +100,14 @@ class Planner:
     def focus(self) -> Choice:
         if not self.experiment.crop:
             return Choice(0.0, "without crops, all images are shown alike")
-        good = self._survey().good_share
         if self.experiment.sample_size != self.experiment.size:
-            return Choice(FOCUS, f"most crops would miss the defects; {good:.0%} of the images have none")
-        needed = max(0.0, 1 - (1 - FOCUS) / good) if good else 0.0
-        return Choice(round(needed, 2), f"{good:.0%} of the images have no defect, and a quarter of a batch may")
+            return Choice(FOCUS, "this share of the crops lies round a defect; the others fall anywhere")
+        good = self._survey().good_share
+        if good <= 1 - FOCUS:
+            return Choice(0.0, f"{1 - good:.0%} of the images have a defect, so none needs favouring")
+        return Choice(
+            round(1 - (1 - FOCUS) / good, 2), f"good parts are {good:.0%} of the images, but get 25% of a batch"
+        )
 
     def quarter_turns(self) -> Choice:
         survey = self._survey()
@@ -112,12 +115,12 @@ class Planner:
         if not (self.experiment.flip_horizontal and self.experiment.flip_vertical):
             return Choice(0.0, "a flip is switched off, so direction matters")
         if aligned := survey.aligned():
-            return Choice(0.0, f"the {aligned} boxes nearly all lie one way, so direction may matter")
+            return Choice(0.0, f"the {aligned} boxes are nearly all wide, or all tall, so direction may matter")
         if len(survey.labels) >= FEW_DEFECTS:
             return Choice(0.0, f"{len(survey.labels):,} defects are varied enough")
         if height != width:
             return Choice(0.0, "a sample is not square")
-        return Choice(0.75, f"{len(survey.labels):,} defects are few, and they lie in no one direction")
+        return Choice(0.75, f"{len(survey.labels):,} defects are few, and no class is nearly always wide, or tall")
 
     def batch_size(self) -> Choice:
         multiple = self._device.batch_multiple

@@ -21,6 +21,7 @@ SAMPLES_SHOWN = 16
 class Preview(NamedTuple):
     experiment: Experiment  # with nothing left `auto`
     plan: dict[str, str]  # the reason for each setting that was
+    training_images: int  # that are left once the missing splits are cut
     warning: str | None
     batch: Batch
 
@@ -31,7 +32,7 @@ def preview(dataset: Dataset, twins: Twins, experiment: Experiment) -> Preview:
     settled, plan = Planner(experiment, training, validation, dataset.classes, on_gpu).settle()
     warning = messages.shrunk_too_far(settled, training, dataset.classes)
     batches = build_batches(training, dataset.classes, dataclasses.replace(settled, batch_size=SAMPLES_SHOWN))
-    return Preview(settled, plan, warning, batches[0])
+    return Preview(settled, plan, len(training), warning, batches[0])
 
 
 def _as_training_splits(dataset: Dataset, twins: Twins, experiment: Experiment) -> tuple[list[Record], list[Record]]:

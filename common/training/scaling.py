@@ -35,13 +35,13 @@ def _for_the_extreme_classes(survey: Survey, ample_defect: int, finest_cell: int
     unchanged = giving_small_defects(small)
     enough = ENOUGH_CELLS * finest_cell
     if small < enough:
-        return Scaling(min(giving_small_defects(enough), MOST_ENLARGED * unchanged), f"{found}, so they are enlarged")
+        return Scaling(min(giving_small_defects(enough), MOST_ENLARGED * unchanged), f"{found}, so images are enlarged")
 
     for_small = giving_small_defects(ample_defect)
     for_large = max(LONGEST_DEFECT / survey.largest(survey.shape), giving_small_defects(max(enough, SMALLEST_DEFECT)))
     least = max(LEAST_LONG_SIDE / survey.shape.max(), LEAST_SHORT_SIDE / survey.shape.min())
     factor = max(min(for_small, for_large), least)
     if factor >= unchanged:
-        return Scaling(unchanged, f"{found}, so they keep their size")
+        return Scaling(unchanged, f"{found}; a typical image keeps its size")
     cause = "" if for_small < for_large else ", since others are very large"
-    return Scaling(factor, f"{found}; they shrink to {factor / unchanged:.0%}{cause}")
+    return Scaling(factor, f"{found}; a typical image shrinks to {factor / unchanged:.0%}{cause}")

@@ -71,6 +71,12 @@ def test_one_stray_label_does_not_set_the_scale():
     assert planned([*records, *rare])[0].size == (192, 192)
 
 
+def test_a_rare_class_keeps_its_direction():
+    records = parts((800, 800), (20, 20))
+    welds = [Record.of(Path("absent.png"), (800, 800), [[0, 0, 100, 20]], [1])] * 3
+    assert (planned(records)[0].quarter_turns, planned(records + welds)[0].quarter_turns) == (0.75, 0)
+
+
 def test_a_few_large_images_among_small_ones_keep_their_defects():
     records = parts((300, 300), (20, 20), count=80) + parts((3000, 4000), (20, 20), count=20)
     assert fitted_size((3000, 4000), planned(records)[0].size, False)[0] / 3000 * 20 > 7.5

@@ -45,10 +45,10 @@ def banner(request: Request, data: TrainingData, runtime: Runtime) -> str:
             f"Leak:    {data.leaked.sum()} of the {len(data.validation)} {split} images have a near-duplicate in "
             "training. Scores marked `unseen` leave them out."
         )
-    height, width = experiment.size
-    lines.append(
-        f"Recipe:  {request.name}, {height}×{width}, batch {experiment.batch_size}, {experiment.epochs} epochs"
-    )
+    size = "{}×{}".format(*experiment.size)
+    if experiment.sample_size != experiment.size:
+        size += " in crops of {}×{}".format(*experiment.sample_size)
+    lines.append(f"Recipe:  {request.name}, {size}, batch {experiment.batch_size}, {experiment.epochs} epochs")
     lines += plan_lines(experiment, request.plan)
     lines.append(f"Device:  {runtime}{_shares(experiment)}")
     return "\n".join(lines)

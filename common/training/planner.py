@@ -19,6 +19,7 @@ from common.values import AUTO
 
 LEAST_CROP, MOST_CROP = 128, 640
 WHOLE_ABOVE = 0.625  # the share of an image from which a crop takes all of it
+WHOLE_IF_PLENTY = 0.25  # the same where defects are plenty: what lies round them is then worth more than the time
 MOST_PIXELS = 2048 * 2048  # that the network takes at once; beyond this, memory and time call for tiles
 TILE_INPUT = 1024
 FOCUS = 0.75
@@ -88,7 +89,8 @@ class Planner:
         side = min(max(STRIDE * math.ceil(largest / STRIDE), LEAST_CROP), MOST_CROP)
         crop = min(side, frame[0]), min(side, frame[1])
         reason = f"the large defects are {largest:.0f} px long"
-        if math.prod(crop) > WHOLE_ABOVE * math.prod(frame):
+        share = math.prod(crop) / math.prod(frame)
+        if share > WHOLE_ABOVE or (share >= WHOLE_IF_PLENTY and len(self._survey().labels) >= FEW_DEFECTS):
             return Choice(frame, f"{reason}, so a crop would save little")
         return Choice(crop, f"{reason}, so they are learnt in parts" if largest > MOST_CROP else reason)
 

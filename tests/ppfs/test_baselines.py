@@ -57,7 +57,7 @@ def test_yolov10_deploys_its_single_head_which_does_not_train_the_features():
 
 
 def test_one_to_one_assignment_gives_each_box_one_cell():
-    targets, (centres, _) = random_batch(0, [1, 1]).targets, grid(64, 64, torch.device("cpu"))
+    targets, (centres, _) = random_batch(0, [1, 1]).targets, grid(64, 64, (8, 16, 32), torch.device("cpu"))
     boxes = torch.cat([centres - 9, centres + 9], 1).expand(2, -1, -1)
     quality = assign(boxes, torch.rand(2, len(centres), 3), centres, targets, 7, keep_best=True).quality
     assert (quality > 0).sum(1).tolist() == [1, 1]

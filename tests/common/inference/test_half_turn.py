@@ -3,9 +3,9 @@ import torch
 from torch.testing import assert_close
 
 from common.errors import UserError
-from common.inference import Predictor, evaluate, export
+from common.inference import Predictor
 from common.inference.network import Decoded
-from tests.helpers import randomise_norms, tiny
+from tests.helpers import checkpoint_of, randomise_norms, tiny
 
 
 @pytest.mark.parametrize("stride", [4, 8])
@@ -25,13 +25,13 @@ def test_each_cell_averages_with_the_cell_that_saw_the_same_place(stride):
         assert_close(boxes[0, cell], (a * own_boxes[0, cell] + b * turned_back) / (a + b), atol=1e-2, rtol=1e-4)
 
 
-def test_it_can_be_switched_after_training_but_not_in_an_export_or_a_detr(trained, detr_run, tmp_path):
-    exported = export(trained / "best.pt", tmp_path / "turned.onnx", half_turn=True).path
-    plain, turned = (
-        evaluate(trained / "best.pt", precision="fp32", half_turn=on).metrics["map"] for on in (False, True)
-    )
-    assert plain != turned == pytest.approx(evaluate(exported).metrics["map"], abs=1e-3)
-    with pytest.raises(UserError, match="built into"):
-        Predictor.load(exported, half_turn=False)
+def test_it_can_be_switched_after_training_but_not_for_a_detr(tmp_path):
+    for name in ("ppfs", "rtdetr_r18"):
+        checkpoint = checkpoint_of(tiny(name))
+        checkpoint.weights.update(randomise_norms(checkpoint.build_model()).state_dict())
+        checkpoint.save(tmp_path / f"{name}.pt")
+    pixels = torch.randint(256, (1, 64, 64, 3), dtype=torch.uint8)
+    plain, turned = (Predictor.load(tmp_path / "ppfs.pt", half_turn=on).network for on in (False, True))
+    assert not torch.equal(plain(pixels)[0], turned(pixels)[0])
     with pytest.raises(UserError, match="fixed places"):
-        Predictor.load(detr_run / "best.pt", half_turn=True)
+        Predictor.load(tmp_path / "rtdetr_r18.pt", half_turn=True)

@@ -17,6 +17,7 @@ from common.data.records import Record
 from common.data.synthetic import write_synthetic
 from common.errors import UserError
 from common.inference import Predictor, export
+from common.inference.loading import InferenceSettings
 from common.overrides import override, split_words, values_of
 from common.store.checkpoint import load_checkpoint
 from common.store.experiment_files import load_experiment
@@ -51,6 +52,8 @@ def planned(records, *words, name="fast", on_gpu=False, validation=20):
         (parts((200, 200), (150, 150)), {"image_size": (160, 160), "crop": (160, 160), "mosaic": 0, "focus": 0}),
         (parts((200, 200), (150, 150), good=120), {"focus": 0.67}),
         (parts((480, 640), (7, 7), (300, 280)), {"image_size": (480, 640), "crop": (320, 320), "quarter_turns": 0.75}),
+        (parts((320, 320), (9, 9), (144, 144)), {"crop": (160, 160)}),
+        (parts((320, 320), (9, 9), (144, 144), count=1000), {"crop": (320, 320)}),
         (parts((200, 4096), (150, 150)), {"image_size": (64, 1312)}),
         (parts((320, 320), (3, 3)), {"image_size": (640, 640), "finest_stride": 4}),
         (parts((6000, 8000), (12, 12)), {"tile": 1024, "image_size": (1024, 1024)}),
@@ -223,6 +226,8 @@ def test_a_model_with_the_fine_level_exports_and_fine_tunes_without_a_download(s
     first = train("fast", specks, out=tmp_path / "first", finest_stride=4, **QUICK)
     models = [Predictor.load(file, precision="fp32") for file in (first.best, export(first.best).path)]
     np.testing.assert_allclose(*(next(model(specks / "images/train", 0.0)).scores[:5] for model in models), atol=1e-4)
+    with pytest.raises(UserError, match="built into"):
+        Predictor.load(first.best.with_suffix(".onnx"), half_turn=False)
     tuned = train("fast", specks, out=tmp_path / "tuned", weights=first.best, **QUICK)
     assert load_checkpoint(tuned.best).description.model == load_checkpoint(first.best).description.model
     assert len(hub) == 1
@@ -262,11 +267,11 @@ def test_training_warns_before_it_starts_if_defects_shrink_away(specks, tmp_path
     assert not (tmp_path / "run").exists()
 
 
-def test_what_cannot_be_planned_is_refused(specks, trained):
+def test_what_cannot_be_planned_is_refused(specks):
     with pytest.raises(UserError, match="epochs=auto"):
         train("ppfs", specks, minutes=3)
     with pytest.raises(UserError, match="expected"):
-        Predictor.load(trained / "best.pt", image_size="auto")
+        override(InferenceSettings(), {"image_size": "auto"})
     for word in ("lr=auto", "minutes=0", "crop=100", "finest_stride=16"):
         with pytest.raises(UserError, match=word):
             planned([], word)

@@ -9,12 +9,8 @@ from torch import Tensor, nn
 
 from common.layers import Branch, Unit, bias_of, cell_centres, constant, depthwise_unit, to_tokens
 
-STRIDES = (
-    8,
-    16,
-    32,
-    4,
-)  # the papers' three levels; ours for tiny defects comes last, so that theirs keep their weights
+# The papers' three levels. Ours for tiny defects comes last, so that theirs keep their weights.
+STRIDES = (8, 16, 32, 4)
 BINS = 16  # a side lies 0 to 15 cells from the centre
 
 

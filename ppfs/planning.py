@@ -41,11 +41,9 @@ def _backbone(pretrained: str, outlook: Outlook) -> Choice:
 def _scale(outlook: Outlook) -> Choice:
     if "scale" in outlook.start:
         return Choice(outlook.start["scale"], "that of the model in --weights")
-    return (
-        Choice("s", "a wider neck and head, for a GPU")
-        if outlook.on_gpu
-        else Choice("n", "the narrowest neck and head")
-    )
+    if outlook.on_gpu:
+        return Choice("s", "a wider neck and head, for a GPU")
+    return Choice("n", "the narrowest neck and head")
 
 
 def _finest_stride(outlook: Outlook) -> Choice:

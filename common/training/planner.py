@@ -191,11 +191,11 @@ class Planner:
     def _apply(self, *rules: Callable[[], Choice]) -> None:
         """A rule has the name of its setting."""
         for rule in rules:
-            if getattr(self.experiment, rule.__name__) == AUTO:
+            if is_open(self.experiment, rule.__name__):
                 self._take(rule.__name__, rule())
 
     def _take(self, name: str, choice: Choice) -> None:
-        if getattr(self.experiment, name) == AUTO:
+        if is_open(self.experiment, name):
             self.experiment = dataclasses.replace(self.experiment, **{name: choice.value})
             self.reasons[name] = choice.reason
 

@@ -117,5 +117,7 @@ class Experiment(
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.folds and self.patience:
+            raise UserError("patience would let a fold's own images choose its model: leave it out with folds.")
         if hasattr(self, "loss_factor"):
             raise UserError("loss_factor is no longer called: weight the losses in your criterion, by batch.progress.")

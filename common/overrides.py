@@ -37,7 +37,9 @@ def read_changes(settings: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
     values = {}
     for key, value in changes.items():
         if key in ("threshold", "conf") and key not in known:
-            raise UserError(f"Write predict --threshold {value}, or in Python, predictor(source, threshold={value}).")
+            raise UserError(
+                f"Write --threshold {value}, for predict or evaluate; in Python, predictor(source, {value})."
+            )
         if key not in known:
             raise UserError(f"There is no setting '{key}'.{suggest(key, known)} train --help lists them all.")
         is_text = isinstance(value, str | PurePath)

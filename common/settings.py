@@ -10,11 +10,11 @@ import numbers
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, ClassVar, Literal
 
 from common.errors import UserError
-from common.overrides import read_value
+from common.overrides import extract, read_value
 from common.values import AUTO, Size, as_word
 
 STRIDE = 32  # of the coarsest feature map
@@ -120,21 +120,60 @@ class Postprocessing(Settings):
 
 
 @dataclass(kw_only=True, frozen=True)
-class DataSettings(Settings):
+class Wishes(Settings):
+    """What the thresholds are chosen for."""
+
+    max_false_rejects: float | None = None  # catch all that it can, rejecting at most this share of good parts
+    min_caught: float | None = None  # catch this share of defective parts, rejecting as few good ones as it can
+    required_recall: float = 0.0  # go by boxes: each class's threshold has the best F1 among those with this recall
+    threshold_by: Literal["part", "box"] = "part"  # with none of those three; it is `box` if there are no good parts
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        shares = "max_false_rejects min_caught required_recall"
+        require(self, shares, "a share from 0 to 1, such as 0.01", lambda value: value is None or 0 <= value <= 1)
+        stated = [name for name in ("max_false_rejects", "min_caught") if getattr(self, name) is not None]
+        if self.required_recall:
+            stated.append("required_recall")
+        elif self.threshold_by == "box":
+            stated.append("threshold_by=box")
+        if len(stated) > 1:
+            raise UserError(f"{stated[0]} and {stated[1]} would each set the threshold: give one of them.")
+
+
+@dataclass(kw_only=True, frozen=True)
+class DataSettings(Wishes):
     """Which images train the model, and which choose its checkpoint and thresholds."""
 
     data: str = ""  # a data set's folder or data.yaml; with none, training is a demo
+    more_data: tuple[str, ...] = ()  # further sets, joined to it by class name; a second --data sets this
     backgrounds: str = ""  # a folder of defect-free images to add to the training set
     repeat: str = ""  # show rare classes more often: `auto`, or factors such as `Hole:2.3,Dent:1.5`
     validate_on: Literal["val", "test", "train"] = "val"  # the split that picks best.pt
-    required_recall: float = 0.0  # each class's threshold has the best F1 among those with this recall
+    folds: int = 0  # cross-validate: train a final model on train and val, and this many more to check it
+    held_out_fold: int = 0  # train only the model that leaves out this fold, counted from 1
     group: str = ""  # images whose names agree in what this pattern captures stay in one split, as in `coil(\d+)`
     split_seed: int = 0  # seeds the splits that we cut, apart from `seed` so that all seeds share them
+
+    @property
+    def sources(self) -> list[Path]:
+        return [Path(source) for source in (self.data, *self.more_data) if source]
+
+    @property
+    def wishes(self) -> Wishes:
+        return extract(Wishes, vars(self))
+
+    @property
+    def is_final_of_folds(self) -> bool:
+        return self.folds > 0 and not self.held_out_fold
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_non_negative(self, DataSettings)
-        require(self, "required_recall", "at most 1", lambda value: value <= 1)
+        require(self, "more_data", "given with `data`", lambda value: bool(self.data) or not value)
+        require(self, "folds", "0, or at least 2", lambda value: value != 1)
+        require(self, "held_out_fold", "at most `folds`", lambda value: value <= self.folds)
+        require(self, "validate_on", "val, with folds", lambda value: value == "val" or not self.folds)
         try:
             re.compile(self.group)
         except re.error as error:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from common.cli.shared import EXPERIMENT_HELP, add_settings, list_settings_in_help
+from common.cli.shared import EXPERIMENT_HELP, add_settings, list_settings_in_help, one_data_set
 from common.errors import UserError
 from common.files import require_path, write_json
 from common.overrides import override, split_words
@@ -16,7 +16,9 @@ PARTS = ("size", "latency", "throughput", "step", "loader", "modules", "evaluato
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--exp", required=True, metavar="FILE", help=EXPERIMENT_HELP)
-    parser.add_argument("--data", metavar="PATH", help="for the loader and the class count (default: synthetic, 3)")
+    parser.add_argument(
+        "--data", action="append", metavar="PATH", help="for the loader and the class count (default: synthetic, 3)"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures")
     parser.add_argument("--only", default=",".join(PARTS[:-1]), metavar="PARTS", help=f"some of {','.join(PARTS)}")
     parser.add_argument("--seconds", type=float, default=3.0, help="for each timing (default: %(default)s)")
@@ -28,7 +30,7 @@ def main(arguments: argparse.Namespace) -> None:
     experiment = override(load_experiment(arguments.exp), split_words(arguments.settings))
     if not set(parts := arguments.only.split(",")) <= set(PARTS):
         raise UserError(f"--only takes some of {','.join(PARTS)}, not '{arguments.only}'.")
-    data = arguments.data or experiment.data
+    data = one_data_set(arguments.data) or experiment.data
     path = require_path(data, "data set") if data else None
     import torch
 

@@ -6,7 +6,7 @@ Runs that differ only in their seed form a row. Every row is compared with the f
 import argparse
 from pathlib import Path
 
-from common.cli.shared import add_own_experiments, keywords, split_settings
+from common.cli.shared import add_data, add_own_experiments, keywords, split_settings
 from common.files import new_folder, refuse_if_taken
 
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "runs", nargs="+", metavar="RUN", help="a run's folder, a folder of runs, or a results .json; and key=value"
     )
-    parser.add_argument("--data", metavar="PATH", help="default: the data set that the runs trained on")
+    add_data(parser, "default: the data set that the runs trained on")
     parser.add_argument("--split", choices=("train", "val", "test"), help="default: test if there is one, else val")
     parser.add_argument("--table", metavar="NAME", help="put this table's figures beside ours, such as ppfs-8")
     parser.add_argument("--resamples", type=int, default=1000, metavar="N", help="default: %(default)s")

@@ -1,4 +1,4 @@
-"""Write a checkpoint as an ONNX file, after checking it against PyTorch in ONNX Runtime."""
+"""Write a checkpoint as an ONNX file, after checking it against PyTorch, and compare their verdicts on real parts."""
 
 import argparse
 from pathlib import Path
@@ -10,14 +10,26 @@ from common.files import require_path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_weights(parser)
     parser.add_argument("--out", type=Path, metavar="FILE.onnx", help="default: beside the checkpoint")
-    add_settings(parser, "such as image_size=512x1024; the file keeps one size and takes any batch")
+    parser.add_argument(
+        "--end-to-end", action="store_true", help="take an image of any size, and give its detections at the thresholds"
+    )
+    add_settings(parser, "such as image_size=512x1024 or half_turn=false")
 
 
 def main(arguments: argparse.Namespace) -> None:
     require_path(arguments.weights, "checkpoint")
     from common.inference import export
 
-    exported = export(arguments.weights, arguments.out, arguments.exp, **keywords(arguments.settings, export))
-    height, width = exported.size
-    agreement = f"ONNX Runtime agrees with PyTorch to {exported.difference:.0e}"
-    print(f"Wrote {exported.path}: {height}×{width}, any batch. {agreement}.")
+    settings = keywords(arguments.settings, export)
+    exported = export(arguments.weights, arguments.out, arguments.exp, end_to_end=arguments.end_to_end, **settings)
+    takes = "one image of any size" if arguments.end_to_end else "{}×{}, any batch".format(*exported.size)
+    print(f"Wrote {exported.path}: {takes}. ONNX Runtime agrees with PyTorch to {exported.difference:.0e}.")
+    if exported.agreement is None:
+        print("Its verdicts were not checked on real parts, since the run's validation images are not at hand.")
+        return
+    parts, differences = exported.agreement
+    if differences:
+        print(f"Its verdict differs from predict's on {len(differences)} of the {parts} validation images:")
+        print(*(f"  {line}" for line in differences), sep="\n")
+    else:
+        print(f"Its verdict equals predict's on all {parts} validation images.")

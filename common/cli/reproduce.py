@@ -7,14 +7,14 @@ Tables: ppfs-6 (with 7), ppfs-8, ppfs-9, ppfs-10, ppfs-sweep, ffmde-2, ffmde-3, 
 import argparse
 from pathlib import Path
 
-from common.cli.shared import add_settings, keywords
+from common.cli.shared import add_settings, keywords, one_data_set
 
 WHEN_STOPPED = " The same command goes on from where each run was."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("table")
-    parser.add_argument("--data", metavar="PATH", help="the table's data set")
+    parser.add_argument("--data", action="append", metavar="PATH", help="the table's data set")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/reproduce/DATA; tables share its runs")
     parser.add_argument("--seeds", type=int, default=3, metavar="N", help="42, 43, ... (default: %(default)s)")
     parser.add_argument("--rows", metavar="NAMES", help="only these experiments, such as yolo12s,ppfs_full")
@@ -31,7 +31,7 @@ def main(arguments: argparse.Namespace) -> None:
 
     folder = reproduce(
         arguments.table,
-        arguments.data,
+        one_data_set(arguments.data),
         out=arguments.out,
         seeds=arguments.seeds,
         rows=arguments.rows.split(",") if arguments.rows else (),

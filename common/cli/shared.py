@@ -24,6 +24,16 @@ def add_weights(parser: argparse.ArgumentParser, required: bool = True, kinds: s
     add_own_experiments(parser)
 
 
+def add_data(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument("--data", action="append", metavar="PATH", help=f"{text}; repeat it to join sets by class name")
+
+
+def one_data_set(given: list[str] | None) -> str | None:
+    if given and len(given) > 1:
+        raise UserError("This command takes one --data.")
+    return given[0] if given else None
+
+
 def add_own_experiments(parser: argparse.ArgumentParser) -> None:
     text = "only for a model that your own experiment builds: its file; may be repeated"
     parser.add_argument("--exp", action="append", metavar="FILE", help=text)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from common.cli.shared import EXPERIMENT_HELP, add_settings, list_settings_in_help
+from common.cli.shared import EXPERIMENT_HELP, add_data, add_settings, list_settings_in_help
 from common.files import require_path
 from common.overrides import split_words
 
@@ -12,7 +12,7 @@ WHEN_STOPPED = " The same command with --resume goes on from the last finished e
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--exp", metavar="FILE", help=EXPERIMENT_HELP)
-    parser.add_argument("--data", metavar="PATH", help="a data set's folder, data.yaml or COCO file")
+    add_data(parser, "a data set's folder, data.yaml or COCO file")
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="the run's folder (default: runs/NAME, then -2, -3, ...)"
     )
@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     overrides = split_words(arguments.settings)
-    if arguments.data is not None:
-        require_path(arguments.data, "data set")  # a slip is answered before PyTorch is imported
+    for path in arguments.data or ():
+        require_path(path, "data set")  # a slip is answered before PyTorch is imported
     from common.training import train
 
     train(

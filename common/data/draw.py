@@ -47,6 +47,14 @@ def draw_boxes(
     return canvas
 
 
+def stamp(picture: np.ndarray, passed: bool) -> None:
+    """The verdict, in the bottom right corner."""
+    height = max(10, max(picture.shape[:2]) // 40)
+    tag = _tag("PASS", BUNDLED, height, (30, 125, 50)) if passed else _tag("FAIL", BUNDLED, height, (200, 30, 30))
+    tag = tag[: picture.shape[0], : picture.shape[1]]
+    picture[-tag.shape[0] :, -tag.shape[1] :] = tag
+
+
 @functools.lru_cache(maxsize=4096)
 def _tag(text: str, font_path: str, height: int, colour: Colour) -> np.ndarray:
     font = ImageFont.truetype(font_path, height)

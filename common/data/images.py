@@ -65,7 +65,10 @@ def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         return image
     # Beyond a half, bilinear sampling skips pixels, and with them hairline defects.
     skips_pixels = image.shape[0] > 2 * size[0] or image.shape[1] > 2 * size[1]
-    return cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA if skips_pixels else cv2.INTER_LINEAR)
+    if skips_pixels:  # so does OpenCV's averaging if a side grows, as one may in stretching
+        shrunk = min(size[1], image.shape[1]), min(size[0], image.shape[0])
+        return resize(cv2.resize(image, shrunk, interpolation=cv2.INTER_AREA), size)
+    return cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)
 
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], ahead: int = 32) -> Iterator[Result]:

@@ -72,6 +72,8 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     held_out: dict[str, float] = field(default_factory=dict)  # the shares to cut for splits that it lacks
     cut: dict[str, list[str]] = field(default_factory=dict)  # the splits that we did cut, as digests of their images
+    members: list["Dataset"] = field(default_factory=list)  # the sets that it was joined from, if several
+    folds: list[list[Record]] = field(default_factory=list)  # of train and val together, with `folds=N`
 
     def name_of(self, record: Record) -> str:
         return Path(os.path.relpath(record.path, self.root)).as_posix()

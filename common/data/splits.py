@@ -1,13 +1,17 @@
 """Opening a data set for training or scoring, and cutting the splits that it lacks."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from common.data.decoding import read_header
+from common.data.folds import Cut, cut_folds, strata_of
+from common.data.joining import gather_splits, join
 from common.data.readers import read_dataset
 from common.data.readers.files import images_among, list_files
 from common.data.records import SPLITS, Dataset, Problem, Record
@@ -16,19 +20,23 @@ from common.errors import UserError
 from common.settings import DataSettings
 
 POOLED_SHARES = {"test": 0.2, "val": 0.2}  # such sets have few defects
+Sources = Path | Sequence[Path]
 
 
-def open_dataset(path: Path, settings: DataSettings, cut: dict[str, list[str]] | None = None) -> tuple[Dataset, Twins]:
-    dataset, twins = read_checked(path, settings.group)
+def open_dataset(sources: Sources, settings: DataSettings, cut: Cut | None = None) -> tuple[Dataset, Twins]:
+    dataset, twins = read_checked(sources, settings.group, bool(settings.folds))
     cut_splits(dataset, twins, settings, cut or {})
     return dataset, twins
 
 
-def read_checked(path: Path, group: str = "") -> tuple[Dataset, Twins]:
-    dataset = read_dataset(path)
-    refuse_if_broken(dataset)
-    pool_if_defects_only_in_test(dataset)
-    twins = Twins.find(dataset, group, within_train="val" not in dataset.splits)
+def read_checked(sources: Sources, group: str = "", to_fold: bool = False) -> tuple[Dataset, Twins]:
+    members = [read_dataset(path) for path in ([sources] if isinstance(sources, Path) else sources)]
+    for member in members:
+        refuse_if_broken(member)
+        pool_if_defects_only_in_test(member)
+    dataset = join(members)
+    will_be_cut = to_fold or any("val" not in member.splits for member in members)
+    twins = Twins.find(dataset, group, within_train=will_be_cut)
     refuse_if_broken(dataset)
     return dataset, twins
 
@@ -53,24 +61,39 @@ def pooling_note(dataset: Dataset) -> Problem:
     return Problem("splits cut anew", str(dataset.root), detail)
 
 
-def held_out_before(dataset: Dataset, twins: Twins, cut: dict[str, list[str]]) -> dict[str, set[Record]]:
+def held_out_before(dataset: Dataset, twins: Twins, cut: Cut) -> dict[str, set[Record]]:
     """The splits that an earlier run cut, if most of their images are here, under whatever names."""
-    found = {}
-    for split, digests in cut.items():
-        wanted = set(digests)
-        members = {record for record in dataset.splits.get("train", []) if twins.exact[record.path] in wanted}
-        if split not in dataset.splits and 2 * len(members) >= len(digests):
-            found[split] = members
-    return found
+    found: dict[str, set[Record]] = defaultdict(set)
+    for member in dataset.members or [dataset]:
+        for name, digests in cut.items():
+            split = name.split()[0]  # joined sets have `val 2`
+            wanted = set(digests)
+            here = {record for record in member.splits.get("train", []) if twins.exact[record.path] in wanted}
+            if split in SPLITS and split not in member.splits and 2 * len(here) >= len(digests):
+                found[split] |= here
+    return dict(found)
 
 
-def cut_splits(dataset: Dataset, twins: Twins, settings: DataSettings, cut: dict[str, list[str]]) -> None:
+def cut_splits(dataset: Dataset, twins: Twins, settings: DataSettings, cut: Cut) -> None:
     """An earlier run's `cut` is reused, so that adding or removing images cannot put its training images in val."""
+    if dataset.members:
+        for member in dataset.members:
+            with contextlib.suppress(UserError):  # a set that is too small to split only trains
+                _cut_missing(member, twins, settings, cut)
+        gather_splits(dataset)
+    else:
+        _cut_missing(dataset, twins, settings, cut)
+    if settings.folds:
+        cut_folds(dataset, twins, settings, cut)
+    dataset.splits = {name: dataset.splits[name] for name in SPLITS if name in dataset.splits}
+
+
+def _cut_missing(dataset: Dataset, twins: Twins, settings: DataSettings, cut: Cut) -> None:
     earlier = held_out_before(dataset, twins, cut)
     # A set that comes with a validation split keeps all its training images; so does a run that validates elsewhere.
     complete = "val" in dataset.splits or "train" not in dataset.splits or settings.validate_on == "train"
     shares = {name: share for name, share in dataset.held_out.items() if not complete and name not in dataset.splits}
-    if settings.validate_on != "val":
+    if settings.validate_on != "val" or settings.folds:
         shares.pop("val", None)
     total = len(dataset.splits.get("train", []))
     for name in dict.fromkeys([*earlier, *shares]):
@@ -85,7 +108,6 @@ def cut_splits(dataset: Dataset, twins: Twins, settings: DataSettings, cut: dict
         dataset.splits[name] = [record for record in dataset.splits["train"] if record in chosen]
         dataset.splits["train"] = [record for record in dataset.splits["train"] if record not in chosen]
         dataset.cut[name] = sorted(twins.exact[record.path] for record in chosen)
-    dataset.splits = {name: dataset.splits[name] for name in SPLITS if name in dataset.splits}
 
 
 def read_backgrounds(folder: Path, dataset: Dataset) -> list[Record]:
@@ -136,18 +158,9 @@ def _last_by_name(records: list[Record], twins: Twins, wanted: float) -> set[Rec
 
 def _choose(records: list[Record], twins: Twins, wanted: float, seed: int) -> set[Record]:
     """About `wanted` images in whole families, stratified by each family's rarest class."""
-    families = defaultdict(list)
-    for record in records:
-        families[twins.near[record.path]].append(record)
-    frequency = np.bincount(np.concatenate([record.labels for record in records]))
-    strata = defaultdict(list)
-    for family in families.values():
-        labels = np.concatenate([record.labels for record in family])
-        strata[labels[frequency[labels].argmin()] if len(labels) else -1].append(family)
-
     random = np.random.RandomState(seed)  # NumPy keeps this generator's stream the same in every release
     chosen: set[Record] = set()
-    for _, stratum in sorted(strata.items()):
+    for stratum in strata_of(records, twins).values():
         quota = max(1, round(wanted * sum(map(len, stratum)) / len(records)))
         for index in random.permutation(len(stratum))[1:]:  # one family of every class stays in training
             if len(stratum[index]) <= 2 * quota:

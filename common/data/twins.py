@@ -51,9 +51,12 @@ class Twins:
     def leaked(self, dataset: Dataset, split: str, trained_on: np.ndarray | None = None) -> np.ndarray:
         """`trained_on` is a checkpoint's memory, which knows its training images wherever they now lie."""
         leaked = np.array([twin is not None for twin in self.earlier_twins(dataset, split)])
+        return leaked | self.recognise(dataset.split(split), trained_on)
+
+    def recognise(self, records: Sequence[Record], trained_on: np.ndarray | None) -> np.ndarray:
         if trained_on is None:
-            return leaked
-        return leaked | memory.recognise(self._imprints(dataset.split(split)), trained_on)
+            return np.zeros(len(records), bool)
+        return memory.recognise(self._imprints(records), trained_on)
 
     def remember(self, records: Sequence[Record]) -> np.ndarray:
         return memory.remember(self._imprints(records), np.array([self.near[record.path] for record in records]))

@@ -3,27 +3,23 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from common import ranks
 from common.data.coco_files import read_results, write_labels, write_results
 from common.data.records import Dataset, Detections, Record, match_classes
-from common.data.splits import cut_splits, held_out_before, read_backgrounds, read_checked
 from common.errors import UserError
 from common.experiment import Experiment
-from common.files import DEMO_DATA, require_path
+from common.inference.detecting import detect_as, make_room
 from common.inference.loading import open_network
-from common.inference.predictor import Predictor
-from common.overrides import override
-from common.scoring.matching import detections_needed, match
-from common.scoring.metrics import score_curve
-from common.scoring.operating import DEFAULT_THRESHOLD, choose_thresholds
+from common.inference.opening import Data, Split, open_split, own_data
+from common.inference.out_of_fold import detect_out_of_fold, fold_checkpoints, fold_scores, leaked_out_of_fold
+from common.inference.predictor import Predictor, require_threshold
+from common.overrides import override, values_of
+from common.scoring.matching import match
+from common.scoring.operating import DEFAULT_THRESHOLD, choose_thresholds, goes_by_part
 from common.scoring.scores import full_report
-from common.settings import DataSettings
+from common.settings import DataSettings, Wishes, names_of
 from common.store.blueprint import Supplied
 from common.store.checkpoint import Checkpoint
 
@@ -34,6 +30,11 @@ class Evaluation:
     dataset: Dataset
     records: list[Record]  # the images that were scored
     detections: list[Detections]  # for each, down to the lowest score, under the data set's classes
+    wishes: Wishes = Wishes()  # that the thresholds were chosen for
+
+    @property
+    def thresholds(self) -> list[float]:
+        return [scores["threshold"] for scores in self.metrics["classes"].values()]
 
     def save_detections(self, path: str | Path) -> None:
         write_results(Path(path), self.dataset, self.records, self.detections)
@@ -44,10 +45,11 @@ class Evaluation:
 
 def evaluate(
     weights: str | Path | None = None,
-    data: str | Path | None = None,
+    data: Data = None,
     *,
     split: str | None = None,
     detections: str | Path | None = None,
+    threshold: float | None = None,
     good: str | Path | None = None,
     calibrate: str | Path | None = None,
     experiment: Supplied = None,
@@ -55,147 +57,125 @@ def evaluate(
 ) -> Evaluation:
     """Score a checkpoint or an export, by default on its own data; or else a COCO results file of `detections`.
 
-    `good` is a folder of good parts to add. `calibrate` is where to save the checkpoint with thresholds chosen anew.
+    `threshold` stands in for the stored ones. `good` is a folder of good parts to add. `calibrate` is where to save
+    the checkpoint with that threshold, or else with ones chosen anew.
     """
     if bool(weights) == bool(detections):
         raise UserError("Give either --weights or --detections.")
     if calibrate and (not weights or Path(weights).suffix.lower() == ".onnx"):
         raise UserError("--calibrate needs a checkpoint in --weights. Export it again afterwards.")
+    require_threshold(threshold)
+    wished = {key: settings.pop(key) for key in names_of(Wishes) if key in settings}
+    if wished and (detections or threshold is not None):
+        raise UserError(f"{min(wished)} chooses a model's thresholds: give it with --weights, and without --threshold.")
     if detections:
-        return _evaluate_results(Path(detections), data, override(Experiment(), settings), split, good)
+        return _evaluate_results(Path(detections), data, override(Experiment(), settings), split, good, threshold)
 
     assert weights is not None
-    wishes: dict[str, Any] = {key: settings.pop(key) for key in ("required_recall", "group") if key in settings}
-    network, checkpoint, batch_size = open_network(Path(weights), experiment, settings)
+    weights = Path(weights)
+    grouping = {"group": settings.pop("group")} if "group" in settings else {}
+    network, checkpoint, batch_size = open_network(weights, experiment, settings)
     predictor = Predictor(network, checkpoint.description, batch_size)
-    data_settings = override(checkpoint.data, wishes)
-    demo = Path(weights).parent / DEMO_DATA
-    if data is None and not data_settings.data and demo.exists():
-        data = demo
-    dataset, split, leaked = open_split(data, data_settings, split, good, checkpoint)
-    make_room(predictor, dataset.split(split), settings)
-    if calibrate or data_settings.required_recall != checkpoint.data.required_recall:
-        predictor.thresholds = _thresholds_from_val(predictor, dataset, data_settings.required_recall)
+    is_overruled = wished or threshold is not None
+    wishes = override(Wishes(), wished) if is_overruled else checkpoint.data.wishes
+    data = own_data(weights, checkpoint) if data is None else data
+    opened = open_split(data, override(checkpoint.data, grouping), split, good, checkpoint)
+    make_room(predictor, opened.records, settings)
+
+    scorer = Scorer(predictor, opened, wishes)
+    chooses_anew = threshold is None and bool(calibrate or wishes != checkpoint.data.wishes)
+    if predictor.least_score and chooses_anew:
+        raise UserError(f"The thresholds are built into {weights}. Choose new ones with its checkpoint.")
+    if predictor.least_score:
+        warnings.warn("This export gives nothing below its thresholds, so its AP is too low.", stacklevel=1)
+    if opened.val_is_out_of_fold and (chooses_anew or opened.name == "val"):
+        scorer.take_out_of_fold(weights, experiment, settings)
+    if chooses_anew:
+        scorer.choose_thresholds()
+    elif threshold is not None:
+        predictor.thresholds = predictor.for_all_classes(threshold)
+    evaluation = scorer.evaluation()
     if calibrate:
-        _calibrated(checkpoint, predictor.thresholds, data_settings.required_recall).save(Path(calibrate))
-    return score_predictor(predictor, dataset, split, leaked)
+        calibrated(checkpoint, predictor.thresholds, wishes).save(Path(calibrate))
+    if chooses_anew and opened.name == "val":
+        warn_of_missed_recall(evaluation)
+    return evaluation
 
 
-def open_split(
-    data: str | Path | None,
-    settings: DataSettings,
-    split: str | None = None,
-    good: str | Path | None = None,
-    checkpoint: Checkpoint | None = None,
-    whole: bool = False,
-) -> tuple[Dataset, str, np.ndarray]:
-    """The data set, the split to score, and which of its images leak.
+class Scorer:
+    """A model on a data set. A class that only the model has joins the data's, since it rejects parts like any."""
 
-    A set in one piece is scored `whole` if so asked, or if a checkpoint held none of it out.
-    """
-    if data is None and not settings.data:
-        raise UserError("Name the data set with --data.")
-    dataset, twins = read_checked(require_path(settings.data if data is None else data, "data set"), settings.group)
-    cut = checkpoint.cut if checkpoint else {}
-    whole = whole or bool(checkpoint and not held_out_before(dataset, twins, cut))
-    if whole and not split and len(dataset.splits) == 1:
-        split = next(iter(dataset.splits))
-    else:
-        cut_splits(dataset, twins, settings, cut)
-        split = split or ("val" if "val" in dataset.splits else settings.validate_on)
-    leaked = twins.leaked(dataset, split, checkpoint.trained_on if checkpoint else None)
-    if good:
-        good_parts = read_backgrounds(require_path(good, "folder"), dataset)
-        for record in good_parts:
-            record.image_id = str(record.path)
-        dataset.splits[split] = dataset.split(split) + good_parts
-        leaked = np.concatenate([leaked, np.zeros(len(good_parts), bool)])
-    return dataset, split, leaked
+    def __init__(self, predictor: Predictor, split: Split, wishes: Wishes) -> None:
+        self.predictor = predictor
+        self.dataset = split.dataset.with_classes(predictor.classes)
+        self.split = split._replace(dataset=self.dataset)
+        self.wishes = wishes
+        self.on_val: dict[Record, Detections] = {}
 
+    def take_out_of_fold(self, weights: Path, experiment: Supplied, settings: dict[str, Any]) -> None:
+        checkpoints = fold_checkpoints(weights, len(self.dataset.folds))
+        self.on_val = detect_out_of_fold(checkpoints, self.dataset, experiment, settings)
+        if self.split.name == "val":
+            self.split = self.split._replace(leaked=leaked_out_of_fold(checkpoints, self.dataset, self.split.twins))
 
-def make_room(predictor: Predictor, records: Sequence[Record], settings: dict[str, Any]) -> None:
-    """Crowded images lift the cap on detections, unless the user has set one."""
-    if "max_detections" not in settings:
-        predictor.max_detections = max(predictor.max_detections, detections_needed(records))
+    def choose_thresholds(self) -> None:
+        """Always on val, whichever split is scored. Going by boxes, a class that it lacks keeps its own."""
+        records = self.dataset.split("val")
+        by_part = goes_by_part(records, self.wishes)
+        detections = self._detections("val")
+        matches = match(records, detections, len(self.dataset.classes))
+        chosen = choose_thresholds(records, detections, matches, self.wishes)
+        for label, index in enumerate(match_classes(self.predictor.classes, self.dataset.classes)):
+            if by_part or matches[index].labelled.any():
+                self.predictor.thresholds[label] = chosen[index]
 
+    def evaluation(self) -> Evaluation:
+        known = match_classes(self.dataset.classes, self.predictor.classes)
+        thresholds = [self.predictor.thresholds[label] if label >= 0 else DEFAULT_THRESHOLD for label in known]
+        evaluation = _scored(self.split, self._detections(self.split.name), thresholds, self.wishes)
+        if self.split.val_is_out_of_fold and self.split.name == "val":
+            evaluation.metrics.update(out_of_fold=True, folds=fold_scores(self.dataset, self.on_val))
+        return evaluation
 
-def score_predictor(predictor: Predictor, dataset: Dataset, split: str, leaked: np.ndarray) -> Evaluation:
-    """A class that only the model has joins the data's, since its detections reject parts like any others."""
-    dataset = dataset.with_classes(predictor.classes)
-    detections = detect_as(dataset.classes, predictor, dataset.split(split))
-    known = match_classes(dataset.classes, predictor.classes)
-    thresholds = [predictor.thresholds[label] if label >= 0 else DEFAULT_THRESHOLD for label in known]
-    return _scored(dataset, split, detections, leaked, thresholds)
+    def _detections(self, split: str) -> list[Detections]:
+        records = self.dataset.split(split)
+        if split != "val":
+            return detect_as(self.dataset.classes, self.predictor, records)
+        new = [record for record in records if record not in self.on_val]
+        if new:
+            self.on_val |= zip(new, detect_as(self.dataset.classes, self.predictor, new))
+        return [self.on_val[record] for record in records]
 
 
-def detect_as(classes: list[str], predictor: Predictor, records: Sequence[Record]) -> list[Detections]:
-    """Detections under a data set's classes, which are matched to the model's by name."""
-    known = match_classes(classes, predictor.classes)
-    labelled = np.unique(np.concatenate([record.labels for record in records]))
-    unknown = [classes[label] for label in labelled if known[label] < 0]
-    if unknown:
-        raise UserError(
-            f"The model does not know {', '.join(unknown)}: its classes are {', '.join(predictor.classes)}. "
-            "Classes are matched by name, so name them alike in the data set's classes.txt or data.yaml."
-        )
-    theirs = np.array(match_classes(predictor.classes, classes))
-    return [
-        found._replace(labels=theirs[found.labels]).where(theirs[found.labels] >= 0)
-        for found in predictor.all_detections(record.path for record in records)
-    ]
-
-
-def detect_in_shares(predictor: Predictor, records: Sequence[Record]) -> list[Detections]:
-    """The ranks take whole batches in turn, and each gets all the detections."""
-    owners = np.arange(len(records)) // predictor.batch_size % ranks.world_size()
-    paths = [record.path for record, owner in zip(records, owners) if owner == ranks.rank()]
-    shares = [iter(share) for share in ranks.gather(predictor.all_detections(paths))]
-    return [next(shares[owner]) for owner in owners]
-
-
-def _evaluate_results(
-    path: Path, data: str | Path | None, settings: DataSettings, split: str | None, good: str | Path | None
-) -> Evaluation:
-    """Results on the val split that we would cut, as our own are, are scored there; others on the whole set."""
-    dataset, name, leaked = open_split(data, settings, split, good, whole=True)
-    found = read_results(path, dataset, dataset.split(name))
-    if not split and list(dataset.splits) == ["train"]:
-        with contextlib.suppress(UserError):  # no val can be cut, or the results reach beyond it
-            cut_dataset, cut_name, cut_leaked = open_split(data, settings, split, good)
-            on_val = read_results(path, cut_dataset, cut_dataset.split(cut_name))
-            if sum(len(each.labels) > 0 for each in on_val) > len(on_val) / 2:
-                dataset, name, leaked, found = cut_dataset, cut_name, cut_leaked, on_val
-    return _scored(dataset, name, found, leaked, [DEFAULT_THRESHOLD] * len(dataset.classes))
-
-
-def warn_of_missed_recall(reached: dict[str, float | None], required_recall: float) -> None:
-    for name, recall in reached.items():
-        if recall is not None and recall < required_recall:
+def warn_of_missed_recall(evaluation: Evaluation) -> None:
+    for name, scores in evaluation.metrics["classes"].items():
+        recall = scores["recall"]
+        if recall is not None and recall < evaluation.wishes.required_recall:
             warnings.warn(f"{name} reaches only {recall:.0%} recall in validation, at any threshold.", stacklevel=1)
 
 
-def _scored(
-    dataset: Dataset, split: str, detections: list[Detections], leaked: np.ndarray, thresholds: list[float]
-) -> Evaluation:
-    metrics = full_report(dataset, split, detections, leaked, thresholds)
-    return Evaluation(metrics, dataset, dataset.split(split), detections)
-
-
-def _thresholds_from_val(predictor: Predictor, dataset: Dataset, required_recall: float) -> list[float]:
-    """Thresholds are always chosen on val, whichever split is scored. A class that it lacks keeps its own."""
-    records = dataset.split("val")
-    matches = match(records, detect_as(dataset.classes, predictor, records), len(dataset.classes))
-    chosen = choose_thresholds(matches, required_recall)
-    thresholds = list(predictor.thresholds)
-    for label, index in enumerate(match_classes(predictor.classes, dataset.classes)):
-        if index < 0 or not matches[index].labelled.any():
-            continue
-        thresholds[label] = chosen[index]
-        warn_of_missed_recall({dataset.classes[index]: score_curve(matches[index]).recall[0]}, required_recall)
-    return thresholds
-
-
-def _calibrated(checkpoint: Checkpoint, thresholds: list[float], required_recall: float) -> Checkpoint:
+def calibrated(checkpoint: Checkpoint, thresholds: list[float], wishes: Wishes) -> Checkpoint:
     description = dataclasses.replace(checkpoint.description, thresholds=thresholds)
-    recipe = checkpoint.recipe and checkpoint.recipe.changed({"required_recall": required_recall})
+    recipe = checkpoint.recipe and checkpoint.recipe.changed(values_of(wishes))
     return dataclasses.replace(checkpoint, description=description, recipe=recipe)
+
+
+def _evaluate_results(
+    path: Path, data: Data, settings: DataSettings, split: str | None, good: str | Path | None, threshold: float | None
+) -> Evaluation:
+    """Results on the val split that we would cut, as our own are, are scored there; others on the whole set."""
+    opened = open_split(data, settings, split, good, whole=True)
+    found = read_results(path, opened.dataset, opened.records)
+    if not split and list(opened.dataset.splits) == ["train"]:
+        with contextlib.suppress(UserError):  # no val can be cut, or the results reach beyond it
+            val = open_split(data, settings, split, good)
+            on_val = read_results(path, val.dataset, val.records)
+            if sum(len(each.labels) > 0 for each in on_val) > len(on_val) / 2:
+                opened, found = val, on_val
+    thresholds = [DEFAULT_THRESHOLD if threshold is None else threshold] * len(opened.dataset.classes)
+    return _scored(opened, found, thresholds, Wishes())
+
+
+def _scored(split: Split, detections: list[Detections], thresholds: list[float], wishes: Wishes) -> Evaluation:
+    metrics = full_report(split.dataset, split.name, detections, split.leaked, thresholds)
+    return Evaluation(metrics, split.dataset, split.records, detections, wishes)

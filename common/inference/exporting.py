@@ -1,8 +1,6 @@
 """Writing a checkpoint as an ONNX file."""
 
 import dataclasses
-import logging
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +11,10 @@ from torch import Tensor
 from common.data.synthetic import draw_panel
 from common.errors import UserError
 from common.files import write_atomically
+from common.inference.agreement import Agreement, compare_verdicts
 from common.inference.loading import with_settings
 from common.inference.network import Decoded
-from common.inference.onnx import as_input, metadata_of, network_of, require_onnx, start_session
+from common.inference.onnx import as_input, metadata_of, network_of, require_onnx, start_session, trace
 from common.store.blueprint import Supplied
 from common.store.checkpoint import load_checkpoint
 
@@ -26,42 +25,60 @@ class Exported(NamedTuple):
     path: Path
     size: tuple[int, int]
     difference: float  # between ONNX Runtime and PyTorch
+    agreement: Agreement | None  # on the run's validation images, if they are at hand
 
 
 def export(
-    weights: str | Path, out: str | Path | None = None, experiment: Supplied = None, **settings: Any
+    weights: str | Path,
+    out: str | Path | None = None,
+    experiment: Supplied = None,
+    *,
+    end_to_end: bool = False,
+    **settings: Any,
 ) -> Exported:
-    """Writes the file, by default beside the checkpoint, only if ONNX Runtime agrees with PyTorch."""
-    path = Path(out or Path(weights).with_suffix(".onnx"))
+    """Writes the file, by default beside the checkpoint, only if ONNX Runtime agrees with PyTorch.
+
+    With `end_to_end`, resizing, tiling, NMS and the thresholds are in it too.
+    """
+    weights = Path(weights)
+    path = Path(out or weights.with_name(f"{weights.stem}{'-end-to-end' if end_to_end else ''}.onnx"))
     if path.suffix.lower() != ".onnx":
         raise UserError(f"--out must name a file that ends in .onnx, not {path}.")
     require_onnx()
     checkpoint, _ = with_settings(load_checkpoint(weights), settings)
     model = checkpoint.build_model(experiment)
     checkpoint = dataclasses.replace(checkpoint, description=checkpoint.description.for_model(model))
-    decoded = Decoded(model, checkpoint.description.half_turn)
     size = checkpoint.description.preprocessing.size
-    panels = _panels(size)
+    proto, difference = _checked_network(Decoded(model, checkpoint.description.half_turn), size)
+    if end_to_end:
+        from common.inference.end_to_end import graph
 
-    proto = _trace(decoded, as_input(panels[:2]))
+        proto = graph.end_to_end(proto, checkpoint.description)
     for key, value in metadata_of(checkpoint).items():
         proto.metadata_props.add(key=key, value=value)
-    content = proto.SerializeToString()
+    write_atomically(path, proto.SerializeToString())
+    return Exported(path, size, difference, compare_verdicts(weights, checkpoint, path, experiment, settings))
 
-    network = network_of(start_session(content))
+
+def _checked_network(decoded: Decoded, size: tuple[int, int]) -> tuple[Any, float]:
+    panels = _panels(size)
+    any_batch = {0: torch.export.Dim("batch")}
+    proto = trace(
+        decoded, (as_input(panels[:2]),), (any_batch,), input_names=["images"], output_names=["boxes", "scores"]
+    )
+    network = network_of(start_session(proto.SerializeToString()))
     with torch.no_grad():
         differences = [_difference(decoded(as_input(batch)), network(batch), size) for batch in (panels, panels[:1])]
     difference = float(np.max(differences))
-    if not difference < TOLERANCE:
-        cause = f"ONNX Runtime differs from PyTorch by {difference:.3g}, so nothing was written."
-        if not _sensitivity(decoded, as_input(panels), size) < difference / 10:
-            raise UserError(
-                f"{cause} The model itself is numerically unstable: rounding its input changes its answers as much. "
-                "Train it for longer, or with a lower lr."
-            )
-        raise UserError(f"{cause} Upgrade both.")
-    write_atomically(path, content)
-    return Exported(path, size, difference)
+    if difference < TOLERANCE:
+        return proto, difference
+    cause = f"ONNX Runtime differs from PyTorch by {difference:.3g}, so nothing was written."
+    if not _sensitivity(decoded, as_input(panels), size) < difference / 10:
+        raise UserError(
+            f"{cause} The model itself is numerically unstable: rounding its input changes its answers as much. "
+            "Train it for longer, or with a lower lr."
+        )
+    raise UserError(f"{cause} Upgrade both.")
 
 
 @torch.no_grad()
@@ -75,27 +92,6 @@ def _panels(size: tuple[int, int]) -> Tensor:
     random = np.random.default_rng(0)
     sides = (min(size) // 6, min(size) // 2)
     return torch.from_numpy(np.stack([draw_panel(random, size, sides)[0] for _ in range(3)]))
-
-
-def _trace(decoded: Decoded, images: Tensor) -> Any:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the exporter's notes about its own internals
-        program = torch.onnx.export(
-            decoded,
-            (images,),
-            input_names=["images"],
-            output_names=["boxes", "scores"],
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            opset_version=18,
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    proto = program.model_proto
-    for node in proto.graph.node:  # stack traces, with the paths of the machine that exported
-        del node.metadata_props[:]
-    return proto
 
 
 def _difference(ours: tuple[Tensor, Tensor], theirs: tuple[Tensor, Tensor], size: tuple[int, int]) -> float:

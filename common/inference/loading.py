@@ -7,10 +7,10 @@ from typing import Any
 
 from common.errors import UserError
 from common.inference.network import Network, batch_that_fits, deploy
-from common.inference.onnx import open_onnx
+from common.inference.onnx import EndToEnd, open_onnx
 from common.overrides import extract, override, values_of
 from common.runtime import Runtime
-from common.settings import Postprocessing, Preprocessing, RuntimeSettings, names_of, require
+from common.settings import Postprocessing, Preprocessing, RuntimeSettings, Wishes, names_of, require
 from common.store.blueprint import Supplied
 from common.store.checkpoint import Checkpoint, load_checkpoint
 from common.values import as_word
@@ -37,10 +37,8 @@ def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> tuple[C
     for key, value in fixed.items():
         if as_word(value).lower() == as_word(trained[key]).lower():
             continue
-        if key == "required_recall":
-            raise UserError(
-                "required_recall needs labels: give it to evaluate, with --calibrate NEW.pt, and use that file."
-            )
+        if key in names_of(Wishes):
+            raise UserError(f"{key} needs labels: give it to evaluate, with --calibrate NEW.pt, and use that file.")
         raise UserError(f"{key} was fixed in training. These can change: {', '.join(changeable)}.")
 
     stored = InferenceSettings(
@@ -56,7 +54,9 @@ def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> tuple[C
     return dataclasses.replace(checkpoint, description=description), settings
 
 
-def open_network(path: Path, supplied: Supplied, changes: Mapping[str, Any]) -> tuple[Network, Checkpoint, int]:
+def open_network(
+    path: Path, supplied: Supplied, changes: Mapping[str, Any]
+) -> tuple[Network | EndToEnd, Checkpoint, int]:
     """The network, what is known about it, and how many images it should take at a time."""
     if path.suffix.lower() == ".onnx":
         network, exported = open_onnx(path)
@@ -65,6 +65,8 @@ def open_network(path: Path, supplied: Supplied, changes: Mapping[str, Any]) -> 
             raise UserError(f"{path} was exported at another size. Export it again with this image_size.")
         if settings.half_turn != exported.description.half_turn:
             raise UserError(f"half_turn is built into {path}. Export it again with this setting.")
+        if isinstance(network, EndToEnd) and checkpoint.description != exported.description:
+            raise UserError(f"Tiling, NMS and the rest are built into {path}. Export it again with these settings.")
         return network, checkpoint, batch_that_fits(settings.batch_size, settings.size, on_gpu=False)
 
     checkpoint, settings = with_settings(load_checkpoint(path), changes)

@@ -1,15 +1,21 @@
 """Running what was exported.
 
 The file maps `images` (batch, 3, H, W), RGB in [0, 1], to `boxes` (batch, N, 4) and `scores` (batch, N, K) before NMS.
+An end-to-end one maps `image` (H, W, 3), uint8 RGB of any size, to its detections.
 """
 
 import json
+import logging
+import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from common.data.records import Detections
 from common.errors import UserError
 from common.inference.network import Network
 from common.overrides import values_of
@@ -18,6 +24,28 @@ from common.store.blueprint import Blueprint
 from common.store.checkpoint import Checkpoint
 from common.store.description import Description
 from common.store.versions import FORMAT_VERSION, upgrade
+
+
+@dataclass(frozen=True)
+class EndToEnd:
+    session: Any
+
+    def __call__(self, image: np.ndarray) -> Detections:
+        return Detections(*self.session.run(["boxes", "scores", "labels"], {"image": image}))
+
+
+def trace(module: nn.Module, examples: tuple[Tensor, ...], free_axes: tuple[dict[int, Any], ...], **names: Any) -> Any:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the exporter's notes about its own internals
+        program = torch.onnx.export(
+            module, examples, dynamic_shapes=free_axes, opset_version=18, dynamo=True, verbose=False, **names
+        )
+    assert program is not None
+    proto = program.model_proto
+    for node in proto.graph.node:  # stack traces, with the paths of the machine that exported
+        del node.metadata_props[:]
+    return proto
 
 
 def metadata_of(checkpoint: Checkpoint) -> dict[str, str]:
@@ -31,7 +59,7 @@ def metadata_of(checkpoint: Checkpoint) -> dict[str, str]:
     return {key: json.dumps(value) for key, value in metadata.items()}
 
 
-def open_onnx(path: Path) -> tuple[Network, Checkpoint]:
+def open_onnx(path: Path) -> tuple[Network | EndToEnd, Checkpoint]:
     """The network, and its metadata as a checkpoint without weights."""
     require_onnx()
     try:
@@ -46,7 +74,8 @@ def open_onnx(path: Path) -> tuple[Network, Checkpoint]:
     except Exception as error:  # the runtime has an exception class for each way in which a file can be bad
         raise UserError(f"{path} is missing or damaged, or was not written by our export.") from error
     recipe = Blueprint(None, DataSettings.__name__, values_of(data))  # all that an export keeps of its own
-    return network_of(session), Checkpoint(description, {}, recipe, splits["cut"])
+    network = EndToEnd(session) if session.get_inputs()[0].name == "image" else network_of(session)
+    return network, Checkpoint(description, {}, recipe, splits["cut"])
 
 
 def require_onnx() -> None:

@@ -1,20 +1,23 @@
-"""Writing predictions as they come: JSON, CSV, YOLO text, and annotated images and videos."""
+"""Writing predictions as they come: JSON, CSV, YOLO text, pre-labels, and annotated images and videos."""
 
 import contextlib
 import csv
+import functools
 import itertools
 import json
 import os
 import types
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common.data.images import encode_annotated, map_ahead
 from common.files import open_atomically, write_atomically
-from common.inference.predictor import Prediction
+from common.inference.live import SourceEnded
+from common.inference.predictor import Prediction, Predictor
+from common.inference.prelabels import CocoLabels, copy_image, write_labelme
 from common.inference.videos import VideoWriter
 from common.text import spreadsheet_text
 
@@ -34,29 +37,33 @@ def output_names(files: list[Path]) -> dict[Path, Path]:
     return names
 
 
+class _Written(NamedTuple):
+    prediction: Prediction
+    video_frame: np.ndarray | None = None
+    coco_image: Path | None = None
+
+
 def write_predictions(
-    predictions: Iterable[Prediction], names: dict[Path, Path], out: Path, formats: Collection[str], ids: list[int]
+    predictions: Iterable[Prediction],
+    names: dict[Path, Path],
+    out: Path,
+    formats: Collection[str],
+    predictor: Predictor,
+    ahead: int = 4,
 ) -> Generator[Prediction, None, None]:
     """Passes the predictions on. A file is whole or absent: after an interrupt, the listings hold what was done."""
-
-    def write_own_files(prediction: Prediction) -> tuple[Prediction, np.ndarray | None]:
-        """Returns the picture too, if it is to go into a video."""
-        frame, image = prediction.frame, prediction.image
-        if image is None or frame.path is None:
-            return prediction, None
-        name = names[frame.path] if frame.number is None else names[frame.path] / f"{frame.number:06}"
-        if "yolo" in formats:
-            write_atomically(out / "labels" / f"{name}.txt", _yolo_rows(prediction, image), durable=False)
-        if "images" in formats and not frame.rate:
-            write_atomically(out / "images" / f"{name}.jpg", encode_annotated(prediction.draw()), durable=False)
-        return prediction, prediction.draw() if "images" in formats and frame.rate else None
-
+    write_own_files = functools.partial(_write_own_files, names=names, out=out, formats=formats)
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as current_video:
         listings = [stack.enter_context(listing(out)) for kind, listing in LISTINGS.items() if kind in formats]
-        for prediction, picture in map_ahead(write_own_files, predictions, ahead=4):
-            entry = _entry(prediction, ids)
+        coco = CocoLabels(predictor.classes)
+        if "coco" in formats:
+            stack.callback(coco.write, out / "coco")
+        for prediction, picture, coco_image in map_ahead(write_own_files, predictions, ahead):
+            entry = _entry(prediction, predictor.category_ids)
             for add in listings:
                 add(entry)
+            if coco_image:
+                coco.add(coco_image, prediction)
             frame = prediction.frame
             if picture is not None and frame.path:
                 if frame.number == 0:
@@ -65,6 +72,25 @@ def write_predictions(
                     current_video.callback(video.close)
                 video.write(picture)
             yield prediction
+
+
+def _write_own_files(prediction: Prediction, names: dict[Path, Path], out: Path, formats: Collection[str]) -> _Written:
+    """Of a camera, which never ends, only the frames that fail are kept."""
+    frame, image = prediction.frame, prediction.image
+    if image is None or (frame.live and prediction.verdict == "pass"):
+        return _Written(prediction)
+    name = names[frame.path] if frame.path else Path()
+    if frame.number is not None:
+        name /= f"{frame.number:06}"
+    if "yolo" in formats:
+        write_atomically(out / "labels" / f"{name}.txt", _yolo_rows(prediction, image), durable=False)
+    if "images" in formats and not frame.rate:
+        write_atomically(out / "images" / f"{name}.jpg", encode_annotated(prediction.draw()), durable=False)
+    if "labelme" in formats:
+        write_labelme(out / "labelme", name, prediction)
+    video_frame = prediction.draw() if "images" in formats and frame.rate else None
+    coco_image = copy_image(out / "coco" / "images", name, prediction) if "coco" in formats else None
+    return _Written(prediction, video_frame, coco_image)
 
 
 @contextlib.contextmanager
@@ -79,7 +105,7 @@ def _listing(path: Path, start: str, ending: str) -> Iterator[Callable[[str], ob
         write(start)
         try:
             yield write
-        except (KeyboardInterrupt, GeneratorExit) as error:
+        except (KeyboardInterrupt, GeneratorExit, SourceEnded) as error:
             interrupt = error
         write(ending)
     if interrupt:
@@ -95,7 +121,7 @@ def _json_listing(out: Path) -> Iterator[Callable[[Entry], object]]:
 
 @contextlib.contextmanager
 def _csv_listing(out: Path) -> Iterator[Callable[[Entry], object]]:
-    heading = "\ufefffile,frame,class,score,x0,y0,x1,y1,error\r\n"  # the mark makes Excel read it as UTF-8
+    heading = "\ufefffile,frame,class,score,x0,y0,x1,y1,error,verdict\r\n"  # the mark makes Excel read it as UTF-8
     with _listing(out / "predictions.csv", heading, "") as write:
         sheet = csv.writer(types.SimpleNamespace(write=write))
         yield lambda entry: sheet.writerows(_csv_rows(entry))
@@ -105,7 +131,14 @@ LISTINGS = {"json": _json_listing, "csv": _csv_listing}
 
 
 def _entry(prediction: Prediction, ids: list[int]) -> dict[str, Any]:
-    entry: dict[str, Any] = {"file": str(prediction.frame.path), "frame": prediction.frame.number}
+    frame = prediction.frame
+    entry: dict[str, Any] = {
+        "file": frame.live or str(frame.path),
+        "frame": frame.number,
+        "verdict": prediction.verdict,
+    }
+    if frame.live:
+        entry["dropped"] = frame.dropped
     if prediction.image is None:
         return entry | {"error": prediction.error, "detections": []}
     boxes, scores, labels = (column.tolist() for column in prediction.detections)
@@ -127,7 +160,8 @@ def _csv_rows(entry: dict[str, Any]) -> list[list[Any]]:
     rows = [
         [*start, spreadsheet_text(found["class"]), found["score"], *found["box"], ""] for found in entry["detections"]
     ]
-    return rows or [[*start, *[""] * 6, spreadsheet_text(entry.get("error", ""))]]
+    rows = rows or [[*start, *[""] * 6, spreadsheet_text(entry.get("error", ""))]]
+    return [[*row, entry["verdict"]] for row in rows]
 
 
 def _yolo_rows(prediction: Prediction, image: np.ndarray) -> str:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,8 +15,10 @@ from common.data.images import FILL, fitted_size, map_ahead, resize, to_eight_bi
 from common.data.records import Detections
 from common.data.tiles import Window, tile_windows
 from common.errors import UserError
+from common.inference.live import is_live
 from common.inference.loading import open_network
 from common.inference.network import MIN_SCORE, Network, select
+from common.inference.onnx import EndToEnd
 from common.inference.seams import merge_tiles
 from common.inference.sources import Colour, Frame, Source, frames
 from common.settings import Preprocessing
@@ -42,6 +44,13 @@ class Prediction:
         return self._detections
 
     @property
+    def verdict(self) -> Literal["pass", "fail", "error"]:
+        """Any detection fails a part."""
+        if self._detections is None:
+            return "error"
+        return "fail" if len(self._detections.labels) else "pass"
+
+    @property
     def boxes(self) -> np.ndarray:
         return self.detections.boxes
 
@@ -54,12 +63,14 @@ class Prediction:
         return [self.classes[label] for label in self.detections.labels]
 
     def draw(self) -> np.ndarray:
-        """An RGB copy of the image with the detections on it."""
-        from common.data.draw import draw_boxes
+        """An RGB copy of the image with the detections and the verdict on it."""
+        from common.data.draw import draw_boxes, stamp
 
         if self.image is None:
             raise UserError(self.error)
-        return draw_boxes(self.image, self.boxes, self.detections.labels, self.classes, self.scores)
+        picture = draw_boxes(self.image, self.boxes, self.detections.labels, self.classes, self.scores)
+        stamp(picture, passed=self.verdict == "pass")
+        return picture
 
 
 @dataclass
@@ -87,6 +98,11 @@ class View:
         return rows[(rows[:, 2] > rows[:, 0]) & (rows[:, 3] > rows[:, 1])]
 
 
+def require_threshold(threshold: float | None) -> None:
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise UserError(f"The threshold must lie between 0 and 1, not {threshold}.")
+
+
 class Predictor:
     """
     predictor = Predictor.load("best.pt")
@@ -94,7 +110,7 @@ class Predictor:
         print(prediction.frame.name, prediction.names, prediction.boxes, prediction.scores)
     """
 
-    def __init__(self, network: Network, description: Description, batch_size: int) -> None:
+    def __init__(self, network: Network | EndToEnd, description: Description, batch_size: int) -> None:
         self.network = network
         self.preprocessing = description.preprocessing
         self.nms_iou = description.nms_iou
@@ -103,6 +119,7 @@ class Predictor:
         self.category_ids = description.category_ids
         self.thresholds = list(description.thresholds)
         self.batch_size = batch_size
+        self.least_score = max(self.thresholds) if isinstance(network, EndToEnd) else 0.0  # down to which it finds all
 
     @classmethod
     def load(cls, weights: str | Path, own: Supplied = None, **settings: Any) -> "Predictor":
@@ -116,12 +133,22 @@ class Predictor:
     def __call__(self, source: Source, threshold: float | None = None, colour: Colour = None) -> Iterator[Prediction]:
         """A prediction for each image or video frame, lazily and in order, at the stored thresholds by default.
 
-        `colour` says in which order a colour array has its channels: "rgb", or "bgr" as OpenCV gives them.
+        `colour` says in which order a colour array has its channels: "rgb", or "bgr" as OpenCV gives them. A camera's
+        number or a stream's address gives its newest frame each time, until it fails.
         """
-        if threshold is not None and not 0 <= threshold <= 1:
-            raise UserError(f"The threshold must lie between 0 and 1, not {threshold}.")
-        thresholds = self.thresholds if threshold is None else [threshold] * len(self.classes)
+        thresholds = self.thresholds if threshold is None else self.for_all_classes(threshold)
+        if is_live(source):  # one at a time: a frame that waited for a batch would be stale
+            return (prediction for frame in frames(source) for prediction in self._stream([frame], thresholds))
         return self._stream(frames(source, colour), thresholds)
+
+    def for_all_classes(self, threshold: float) -> list[float]:
+        require_threshold(threshold)
+        if threshold < self.least_score:
+            raise UserError(
+                f"This export has a threshold of {self.least_score:.3f} built in, and cannot go lower. "
+                f"Export again what evaluate --threshold {threshold} --calibrate NEW.pt saves."
+            )
+        return [threshold] * len(self.classes)
 
     def all_detections(self, paths: Iterable[Path]) -> list[Detections]:
         """Everything down to the lowest score, as AP needs it."""
@@ -129,6 +156,17 @@ class Predictor:
         return [prediction.detections for prediction in stream]
 
     def _stream(self, inputs: Iterable[Frame], thresholds: list[float]) -> Iterator[Prediction]:
+        if isinstance(self.network, EndToEnd):
+            return self._end_to_end(self.network, inputs, thresholds)
+        return self._in_batches(self.network, inputs, thresholds)
+
+    def _end_to_end(self, network: EndToEnd, inputs: Iterable[Frame], thresholds: list[float]) -> Iterator[Prediction]:
+        for prediction in map_ahead(self._read, inputs, ahead=2):
+            if prediction.image is not None:
+                prediction._detections = network(prediction.image).above(thresholds)
+            yield prediction
+
+    def _in_batches(self, network: Network, inputs: Iterable[Frame], thresholds: list[float]) -> Iterator[Prediction]:
         # Faint pieces can take part in a merge, so tiles are thresholded only afterwards.
         floor = MIN_SCORE if self.preprocessing.tile else max(MIN_SCORE, min(thresholds) - 1e-6)
         prepared = map_ahead(self._prepare, inputs, ahead=2 if self.preprocessing.tile else 2 * self.batch_size)
@@ -146,7 +184,7 @@ class Predictor:
             if not batch and not waiting:
                 return
             if batch:
-                candidates = self.network(torch.from_numpy(np.stack([view.pixels for view in batch])))
+                candidates = network(torch.from_numpy(np.stack([view.pixels for view in batch])))
                 tables = select(*candidates, self.nms_iou, floor, self.max_detections)
                 results.extend(view.to_image(table.numpy()) for view, table in zip(batch, tables))
             while waiting and len(waiting[0][1]) <= len(results):
@@ -156,12 +194,16 @@ class Predictor:
                     prediction._detections = Detections.of(rows).above(thresholds)
                 yield prediction
 
-    def _prepare(self, frame: Frame) -> tuple[Prediction, list[View]]:
-        prediction = Prediction(frame, self.classes)
+    def _read(self, frame: Frame) -> Prediction:
         try:
-            prediction.image = image = to_eight_bits(frame.read(), self.preprocessing.bit_depth)
+            return Prediction(frame, self.classes, to_eight_bits(frame.read(), self.preprocessing.bit_depth))
         except UnreadableImage as error:
-            prediction.error = str(error)
+            return Prediction(frame, self.classes, error=str(error))
+
+    def _prepare(self, frame: Frame) -> tuple[Prediction, list[View]]:
+        prediction = self._read(frame)
+        image = prediction.image
+        if image is None:
             return prediction, []
         windows = tile_windows(image.shape[:2], self.preprocessing.tile, self.preprocessing.tile_overlap)
         return prediction, [View.of(image, window, self.preprocessing) for window in windows]

@@ -1,4 +1,4 @@
-"""What can be predicted on: files, folders, globs, videos and arrays, as one lazy stream of frames."""
+"""What can be predicted on: files, folders, globs, videos, cameras and arrays, as one lazy stream of frames."""
 
 import functools
 import glob
@@ -14,11 +14,12 @@ from PIL import Image, ImageOps
 from common.data.decoding import IMAGE_SUFFIXES, UnreadableImage, is_an_image, read_header, read_rgb
 from common.data.readers.files import list_files
 from common.errors import UserError
+from common.inference.live import is_live, newest_frames, public_name
 from common.inference.videos import VIDEO_SUFFIXES, read_video
 
 NOT_IMAGES = {".txt", ".json", ".xml", ".csv", ".yaml", ".yml", ".md", ".log", ".db"}
 ONE_PAGE = {".jpg", ".jpeg", ".bmp"}
-Source = str | Path | np.ndarray | Image.Image | Iterable[Any]
+Source = str | int | Path | np.ndarray | Image.Image | Iterable[Any]
 Colour = Literal["rgb", "bgr"] | None
 
 
@@ -28,6 +29,8 @@ class Frame:
     path: Path | None = None
     number: int | None = None  # in its video or among its file's pages, from 0
     rate: float = 0.0  # of its video, in frames a second; 0 for a still image
+    live: str = ""  # the name of the camera or stream that it came from
+    dropped: int = 0  # the frames of that source which went uninspected just before it
 
     @classmethod
     def of_file(cls, path: Path) -> "Frame":
@@ -35,7 +38,7 @@ class Frame:
 
     @property
     def name(self) -> str:
-        return str(self.path or "array") + ("" if self.number is None else f"#{self.number}")
+        return str(self.path or self.live or "array") + ("" if self.number is None else f"#{self.number}")
 
 
 def find_files(source: str | Path) -> list[Path]:
@@ -51,6 +54,9 @@ def find_files(source: str | Path) -> list[Path]:
 
 
 def frames(source: Source, colour: Colour = None) -> Iterator[Frame]:
+    if isinstance(source, str | int) and is_live(source):
+        name = public_name(source)
+        return (Frame(pixels.view, None, number, 0, name, dropped) for pixels, number, dropped in newest_frames(source))
     if isinstance(source, str | Path):
         return itertools.chain.from_iterable(map(_frames_of, find_files(source)))
     if isinstance(source, Image.Image):

@@ -13,7 +13,10 @@ EXPLAINED = 5  # of a class's best candidates
 
 
 def grad_cam(model: Detector, image: Tensor) -> tuple[Tensor, int, float]:
-    """For an image (3, H, W): a map (H, W) in [0, 1] of the evidence for its best class, that class, and its score."""
+    """For an image (3, H, W): a map (H, W) of the evidence for its best class, that class, and its score.
+
+    The map peaks at that score, so that all images share one scale, on which a good part is dark.
+    """
     pyramid: list[Tensor] = []
     with model.head_module().register_forward_pre_hook(lambda _, inputs: pyramid.extend(inputs[0])):
         scores = model.decode(model(image[None].clone().requires_grad_()))[1][0]
@@ -24,7 +27,7 @@ def grad_cam(model: Detector, image: Tensor) -> tuple[Tensor, int, float]:
     for features, gradient in zip(pyramid, torch.autograd.grad(best.sum(), pyramid)):
         evidence = (gradient * features.detach()).sum(1, keepdim=True).relu()
         heat += F.interpolate(evidence, heat.shape, mode="bilinear")[0, 0]
-    return heat / heat.max().clamp(min=1e-20), label, best[0].item()
+    return heat / heat.max().clamp(min=1e-20) * best[0].item(), label, best[0].item()
 
 
 def grad_cam_figure(model: Detector, images: Tensor, classes: list[str]) -> Figure:
@@ -34,7 +37,7 @@ def grad_cam_figure(model: Detector, images: Tensor, classes: list[str]) -> Figu
         for ax in (above, below):
             ax.imshow(image.permute(1, 2, 0).numpy())
             ax.axis("off")
-        below.imshow(heat.numpy(), cmap="inferno", alpha=0.6)
+        below.imshow(heat.numpy(), cmap="inferno", alpha=0.6, vmin=0, vmax=1)
         show_names([below.title], [f"{classes[label]} {score:.2f}"], first=label)
     figure.suptitle("Grad-CAM for each image's best class")
     return figure

@@ -1,7 +1,10 @@
 """An evaluation in words, for the terminal and the HTML report alike."""
 
+import statistics
 from typing import Any
 
+from common.reports.verdict import judge
+from common.settings import Wishes
 from common.text import percent
 
 
@@ -20,16 +23,23 @@ def summary_lines(report: dict[str, Any]) -> list[str]:
             f"On the {report['images'] - report['leaked']} unseen: mAP50 {scores('unseen_map50')}, "
             f"mAP50:95 {scores('unseen_map')}"
         )
-    parts = report["inspection"]
-    good = f"{percent(parts['falsely_rejected'])}% of {parts['good_parts']} good parts are falsely rejected"
-    caught = f"{percent(parts['caught'])}% of {parts['defective_parts']} defective parts are caught"
+    if report["out_of_fold"]:
+        by_fold = [100 * fold["map50"] for fold in report["folds"]]
+        lines.append(
+            f"Each image is scored by the one of {len(by_fold)} models that did not train on it. Their mAP50 is "
+            f"{statistics.mean(by_fold):.1f} ± {statistics.stdev(by_fold):.1f}: "
+            f"{', '.join(f'{score:.1f}' for score in by_fold)}"
+        )
     return [
         *lines,
         f"Small / medium / large: mAP {scores('map_small map_medium map_large')}, "
         f"mAR {scores('mar_small mar_medium mar_large')}; mAR at 1 / 10 / 100 boxes {scores('mar1 mar10 mar100')}",
-        f"At the thresholds below, {caught if parts['defective_parts'] else 'there are no defective parts'}; "
-        f"{good if parts['good_parts'] else 'there are no good parts (evaluate --good adds some)'}.",
     ]
+
+
+def verdict_lines(report: dict[str, Any], wishes: Wishes) -> list[str]:
+    verdict = judge(report, wishes)
+    return [verdict.headline, *(f"  {finding}" for finding in verdict.findings)]
 
 
 def class_rows(report: dict[str, Any]) -> list[tuple[Any, ...]]:

@@ -1,17 +1,64 @@
-"""Operating points: a threshold for each class, and what an inspection line would do with them."""
+"""Choosing the thresholds: by the verdicts that they give on parts, or else class by class, by boxes."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from common.data.records import Detections, Record
+from common.errors import UserError
 from common.scoring.matching import ClassMatches
 from common.scoring.metrics import score_curve
+from common.scoring.parts import Parts
+from common.settings import Wishes
 
 DEFAULT_THRESHOLD = 0.25  # for a class that validation says nothing about
+MOST_ESCAPE_COST = 10  # in false rejects
+FAINT = 0.1  # of a typical catch's score; without a wish, no threshold goes down for a fainter one
 
 
-def choose_thresholds(matches: list[ClassMatches], required_recall: float = 0.0) -> list[float]:
+def choose_thresholds(
+    records: Sequence[Record], detections: Sequence[Detections], matches: list[ClassMatches], wishes: Wishes
+) -> list[float]:
+    if goes_by_part(records, wishes):
+        return [threshold_by_part(Parts.of(records, detections), wishes)] * len(matches)
+    return thresholds_by_box(matches, wishes.required_recall)
+
+
+def goes_by_part(records: Sequence[Record], wishes: Wishes) -> bool:
+    """Refuses a wish that these parts can say nothing about."""
+    has_good_parts = any(not len(record.labels) for record in records)
+    if wishes.max_false_rejects is not None and not has_good_parts:
+        raise UserError("max_false_rejects needs good parts in validation, and it has none. Add some, without labels.")
+    if wishes.max_false_rejects is not None or wishes.min_caught is not None:
+        return True
+    return has_good_parts and wishes.threshold_by == "part" and not wishes.required_recall
+
+
+def threshold_by_part(parts: Parts, wishes: Wishes) -> float:
+    """One for all classes: a few dozen parts could not settle more."""
+    catches = parts.defective[parts.defective > 0]
+    if not len(catches) and wishes.max_false_rejects is None:
+        return DEFAULT_THRESHOLD
+    options = np.unique([*catches, 1.0])  # between two of these, a lower threshold only rejects more good parts
+    escapes = parts.escapes(options)
+    false_rejects = parts.false_rejects(options)
+    if wishes.max_false_rejects is not None:
+        allowed = false_rejects / len(parts.good) <= wishes.max_false_rejects
+        chosen = options[allowed].min(initial=1)
+    elif wishes.min_caught is not None:
+        caught = (len(parts.defective) - escapes) / len(parts.defective)
+        chosen = options[caught >= min(wishes.min_caught, caught[0])].max()
+    else:
+        escape_cost = np.clip(len(parts.good) / len(parts.defective), 1, MOST_ESCAPE_COST)
+        costs = escape_cost * escapes + false_rejects
+        eligible = (options >= FAINT * np.median(catches)) & (options <= catches.max())
+        chosen = options[np.where(eligible, costs, np.inf).argmin()]
+    # Halfway to the next part down, which leaves most room for parts that are yet to come.
+    scores = np.concatenate(parts)
+    return float(chosen + scores[scores < chosen].max(initial=0)) / 2
+
+
+def thresholds_by_box(matches: list[ClassMatches], required_recall: float = 0.0) -> list[float]:
     """For each class the threshold of best F1, among those that reach the required recall, or else come nearest."""
     thresholds = []
     for own in matches:
@@ -23,17 +70,3 @@ def choose_thresholds(matches: list[ClassMatches], required_recall: float = 0.0)
         # Halfway to the next score down, so that rounding on another device does not lose the last hit.
         thresholds.append(float(curve.scores[best : best + 2].mean()))
     return thresholds
-
-
-def inspect(
-    records: Sequence[Record], detections: Sequence[Detections], thresholds: Sequence[float]
-) -> dict[str, float | None]:
-    """A part is an image, and it is rejected if anything is detected in it."""
-    defective = np.array([len(record.labels) > 0 for record in records])
-    rejected = np.array([len(found.above(thresholds).labels) > 0 for found in detections])
-    return {
-        "defective_parts": int(defective.sum()),
-        "caught": float(rejected[defective].mean()) if defective.any() else None,
-        "good_parts": int((~defective).sum()),
-        "falsely_rejected": float(rejected[~defective].mean()) if not defective.all() else None,
-    }

@@ -8,7 +8,8 @@ import numpy as np
 from common.data.records import Dataset, Detections, Record
 from common.scoring.matching import ClassMatches, match
 from common.scoring.metrics import at_best_f1, average_precision, coco_summary, mean, score_curve
-from common.scoring.operating import DEFAULT_THRESHOLD, inspect
+from common.scoring.operating import DEFAULT_THRESHOLD
+from common.scoring.parts import inspect
 
 
 def score(
@@ -50,5 +51,6 @@ def full_report(
     records = dataset.split(split)
     matches, metrics = score(records, detections, dataset.classes, leaked)
     about = {"split": split, "cut": split in dataset.cut, "images": len(records), "leaked": int(leaked.sum())}
-    classes, inspection = per_class(matches, dataset.classes, thresholds), inspect(records, detections, thresholds)
-    return about | metrics | {"classes": classes, "inspection": inspection}
+    classes = per_class(matches, dataset.classes, thresholds)
+    inspection = inspect(records, detections, thresholds)
+    return about | {"out_of_fold": False} | metrics | {"classes": classes, "inspection": inspection}

@@ -37,6 +37,8 @@ ADDED_TO_ALL: Stored = {
 }
 ADDED_TO_ALL |= {"quarter_turns": 0.0, "rotation": 0.0, "blur": 0.0, "noise": 0.0}
 ADDED_TO_ALL |= {"crop": 0, "focus": 0.75, "aspect": 0.0, "contrast": 0.0, "epoch_steps": 0, "minutes": None}
+ADDED_TO_ALL |= {"max_false_rejects": None, "min_caught": None, "threshold_by": "box"}
+ADDED_TO_ALL |= {"more_data": [], "folds": 0, "held_out_fold": 0}
 ADDED_TO_MODELS: dict[str, Stored] = {"ppfs": {"backbone": "", "finest_stride": 8}, "ffmde": {"backbone": ""}}
 ADDED_TO_RECIPES: dict[str, Stored] = {
     "ppfs": {"pretrained": "", "box_weight": 7.5, "class_weight": 0.5, "dfl_weight": 1.5},
@@ -44,6 +46,7 @@ ADDED_TO_RECIPES: dict[str, Stored] = {
 }
 ADDED_TO_RECIPES["ppfs"] |= {"backbone_lr": 1.0, "least_quality": 0.0}
 NOT_OF_A_MODEL = {"data", "backgrounds", "repeat", "validate_on", "required_recall", "group", "split_seed"}
+NOT_OF_A_MODEL |= {"max_false_rejects", "min_caught", "threshold_by", "more_data", "folds", "held_out_fold"}
 NOT_OF_A_MODEL |= {"device", "precision", "workers", "cache_gb", "sync_batchnorm", "compile", "cuda_graphs"}
 
 

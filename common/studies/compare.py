@@ -1,6 +1,7 @@
 """`compare`: finished runs and COCO results files side by side on one split, with intervals and verdicts."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,21 +9,24 @@ from typing import Any
 import numpy as np
 
 from common.data.coco_files import read_results
-from common.data.records import Dataset
+from common.data.records import Dataset, Detections, Record
 from common.data.splits import open_dataset
 from common.errors import UserError
 from common.experiment import Experiment
 from common.figures import as_png
 from common.files import require_path, write_atomically
-from common.inference.evaluation import detect_as, make_room
+from common.inference.detecting import detect_as, make_room
 from common.inference.loading import open_network, with_settings
+from common.inference.onnx import EndToEnd
+from common.inference.opening import Data, as_list
+from common.inference.out_of_fold import leaked_out_of_fold, pooled
 from common.inference.predictor import Predictor
 from common.overrides import override
 from common.runtime import Runtime
 from common.store.blueprint import Supplied
 from common.store.checkpoint import load_checkpoint
 from common.studies import comparison_charts, comparison_tables
-from common.studies.comparison import Entry, group_runs, measure, name_rows
+from common.studies.comparison import Entry, group_runs, measure, name_rows, require_finished
 from common.studies.comparison_tables import Cells
 from common.studies.costs import latency, model_size
 from common.studies.tables import load_table
@@ -68,7 +72,7 @@ class Comparison:
 
 def compare(
     sources: Sequence[Run | str | Path],
-    data: str | Path | None = None,
+    data: Data = None,
     *,
     split: str | None = None,
     table: str | None = None,
@@ -91,15 +95,24 @@ def compare(
     data_settings = first.data if first else override(Experiment(), settings)
     dataset, twins = open_dataset(_data_of(runs, data), data_settings, first.cut if first else None)
     split = split or ("test" if "test" in dataset.splits else "val")
+    out_of_fold = bool(dataset.folds) and split == "val"
+    if out_of_fold:
+        dataset = pooled(dataset)
     records = dataset.split(split)
-    leaked = twins.leaked(dataset, split)
-    for run in runs:
-        leaked |= twins.leaked(dataset, split, load_checkpoint(run.best).trained_on)
+    if out_of_fold:
+        leaked = leaked_out_of_fold([run.best for run in runs], dataset, twins)
+    else:
+        leaked = twins.leaked(dataset, split)
+        for run in runs:
+            leaked |= twins.recognise(records, load_checkpoint(run.best).trained_on)
 
     entries, departures = name_rows(configs, papers_table)
     for entry, group in zip(entries, groups):
+        by_seed = defaultdict(list)
         for run in group:
-            _add_run(entry, run, dataset, split, experiment, settings)
+            by_seed[run.config.recipe.settings["seed"]].append(run)
+        for siblings in by_seed.values():
+            _add_runs(entry, siblings, dataset, split, experiment, settings)
     files = [Entry(path.stem, [read_results(path, dataset, records)]) for path in paths if path.is_file()]
     entries = files[:1] + entries + files[1:] if paths[0].is_file() else entries + files
     families = np.array([twins.near[record.path] for record in records])
@@ -111,25 +124,57 @@ def compare(
         notes.append(f"Shrunk, and so not the paper's protocol: {' '.join(departures)}.")
     if any(config.demo for config in configs):
         notes.append("DEMO: synthetic data.")
-    if any(config.recipe.settings["validate_on"] == split for config in configs):
+    if out_of_fold:
+        notes.append("Each image is scored by the fold that did not train on it.")
+    elif any(config.recipe.settings["folds"] for config in configs):
+        notes.append("A run's folds count as seeds. They share most of their images, so their spread is a little low.")
+    elif any(config.recipe.settings["validate_on"] == split for config in configs):
         notes.append("This split also chose the checkpoints.")
     if first:
         notes.append(f"Run on {Runtime.choose(with_settings(first, settings)[1])}.")
     return Comparison(entries, notes, resamples)
 
 
-def _add_run(entry: Entry, run: Run, dataset: Dataset, split: str, supplied: Supplied, changes: dict[str, Any]) -> None:
-    """Detect with the run's best checkpoint. The first of a row is also timed."""
+def _add_runs(
+    entry: Entry, runs: list[Run], dataset: Dataset, split: str, supplied: Supplied, changes: dict[str, Any]
+) -> None:
+    """Those of one seed: a run, or its folds. On val, the folds together make one set of detections."""
+    if not (dataset.folds and split == "val"):
+        for run in runs:
+            entry.detections.append(_detect(entry, run, dataset, split, dataset.split(split), supplied, changes))
+        return
+    found: dict[Record, Detections] = {}
+    for run in runs:
+        fold = dataset.folds[run.data.held_out_fold - 1]
+        found |= zip(fold, _detect(entry, run, dataset, split, fold, supplied, changes))
+    if len(runs) < len(dataset.folds):
+        raise UserError(f"Beside {runs[0].folder}, some folds are missing. Name their whole run, once it has finished.")
+    entry.detections.append([found[record] for record in dataset.split(split)])
+
+
+def _detect(
+    entry: Entry,
+    run: Run,
+    dataset: Dataset,
+    split: str,
+    records: list[Record],
+    supplied: Supplied,
+    changes: dict[str, Any],
+) -> list[Detections]:
+    """With the run's best checkpoint. The first of a row is also timed."""
     network, checkpoint, batch_size = open_network(run.best, supplied, changes)
-    if checkpoint.cut != dataset.cut:
+    has_folds = bool(dataset.folds or checkpoint.data.folds)
+    names = ["test"] if has_folds and split == "test" else [*checkpoint.cut, *dataset.cut]
+    if any(checkpoint.cut.get(name) != dataset.cut.get(name) for name in names):
         raise UserError(f"{run.folder} held out other images than the first run did, so they cannot be compared.")
-    if not entry.detections:
+    assert not isinstance(network, EndToEnd)
+    if not entry.costs:
         _, settings = with_settings(checkpoint, changes)
         entry.costs = model_size(checkpoint.build_model(supplied), settings.size)
         entry.costs |= latency(network, settings.size, Runtime.choose(settings), seconds=0.5)
     predictor = Predictor(network, checkpoint.description, batch_size)
-    make_room(predictor, dataset.split(split), changes)
-    entry.detections.append(detect_as(dataset.classes, predictor, dataset.split(split)))
+    make_room(predictor, records, changes)
+    return detect_as(dataset.classes, predictor, records)
 
 
 def _path_of(source: Run | str | Path) -> Path:
@@ -138,17 +183,20 @@ def _path_of(source: Run | str | Path) -> Path:
 
 
 def _runs_in(folder: Path) -> list[Run]:
-    configs = sorted(folder.rglob("config.json"))
-    if not configs:
+    """A run with folds enters as those."""
+    runs = [Run(config.parent) for config in sorted(folder.rglob("config.json"))]
+    if not runs:
         raise UserError(f"There is no run in {folder}.")
-    return [Run(config.parent) for config in configs]
+    finals = [run for run in runs if run.data.is_final_of_folds]
+    require_finished(finals)
+    return [run for run in runs if run not in finals]
 
 
-def _data_of(runs: list[Run], named: str | Path | None) -> Path:
+def _data_of(runs: list[Run], named: Data) -> list[Path]:
     if named:
-        return Path(named)
-    trained_on = {run.config.recipe.settings["data"] for run in runs}
-    if len(trained_on) != 1:
-        cause = "The runs trained on different data. " if trained_on else ""
+        return [Path(source) for source in as_list(named)]
+    sources = {tuple(run.data.sources) for run in runs}
+    if len(sources) != 1:
+        cause = "The runs trained on different data. " if sources else ""
         raise UserError(f"{cause}Name the data to compare on with --data.")
-    return Path(trained_on.pop() or runs[0].demo_data)
+    return list(sources.pop()) or [runs[0].demo_data]

@@ -1,4 +1,4 @@
-"""Setting detectors side by side on one split: runs that differ only in their seed form a row."""
+"""Setting detectors side by side on one split: runs that differ only in their seed or fold form a row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,13 +11,21 @@ from common.data.records import Dataset, Detections
 from common.errors import UserError
 from common.scoring.bootstrap import Difference, difference, draw_weights, resampled_map50
 from common.scoring.scores import per_class, score
-from common.settings import RuntimeSettings, names_of
+from common.settings import RuntimeSettings, Wishes, names_of
 from common.store.blueprint import Blueprint
 from common.studies.tables import Row, Table
 from common.training.run import Config, Run
 from common.values import as_word
 
-NOT_OF_THE_RECIPE = (*names_of(RuntimeSettings), "seed", "data", "bit_depth")
+NOT_OF_THE_RECIPE = (
+    *names_of(RuntimeSettings),
+    *names_of(Wishes),
+    "seed",
+    "held_out_fold",
+    "data",
+    "more_data",
+    "bit_depth",
+)
 
 
 @dataclass
@@ -40,14 +48,19 @@ def recipe(config: Config) -> dict[str, Any]:
     return settings | {"weights": Path(config.weights).name, "class": config.recipe.class_name, "code": code}
 
 
-def group_runs(runs: Sequence[Run]) -> list[list[Run]]:
-    groups: dict[str, dict[int, Run]] = {}
+def require_finished(runs: Sequence[Run]) -> None:
     for run in runs:
         if not run.finished:
             raise UserError(f"{run.folder} has not finished: resume it, or leave it out.")
+
+
+def group_runs(runs: Sequence[Run]) -> list[list[Run]]:
+    require_finished(runs)
+    groups: dict[str, dict[tuple[int, int], Run]] = {}
+    for run in runs:
         config = run.config
         by_seed = groups.setdefault(repr((config.name, sorted(recipe(config).items()))), {})
-        seed = config.recipe.settings["seed"]
+        seed = config.recipe.settings["seed"], run.data.held_out_fold
         if seed in by_seed:
             raise UserError(f"{run.folder} repeats the settings and the seed of {by_seed[seed].folder}: leave one out.")
         by_seed[seed] = run

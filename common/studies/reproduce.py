@@ -105,7 +105,7 @@ def _refuse_if_different(run: Run, wanted: dict[str, Any]) -> None:
     config = run.config
     stored = config.recipe.settings | {"weights": config.weights}
     for key, value in wanted.items():
-        if key not in (*names_of(RuntimeSettings), "bit_depth") and value != stored.get(key):
+        if key not in (*names_of(RuntimeSettings), "bit_depth", "threshold_by") and value != stored.get(key):
             raise UserError(f"{run.folder} was run with {key}={as_word(stored.get(key))}. Choose another --out.")
 
 

@@ -11,14 +11,16 @@ import numpy as np
 from common import ranks
 from common.data.augment import Augmenter
 from common.data.crops import Cropper
+from common.data.folds import Cut
 from common.data.loader import Batches, repeat_factors
 from common.data.records import Dataset, Record
 from common.data.source import ImageSource
 from common.data.splits import classes_absent_from, open_dataset, read_backgrounds
-from common.data.twins import refuse_idle_group
+from common.data.twins import Twins, refuse_idle_group
 from common.errors import UserError
 from common.experiment import Experiment
 from common.overrides import extract, values_of
+from common.scoring.operating import goes_by_part
 from common.settings import Augmentation, DataSettings, Optimisation
 from common.store.blueprint import Blueprint
 from common.store.checkpoint import Checkpoint
@@ -28,27 +30,30 @@ from common.store.experiment_files import file_behind
 @dataclass(frozen=True)
 class TrainingData:
     dataset: Dataset
+    twins: Twins
     training: list[Record]  # with the backgrounds
     validation: list[Record]
     leaked: np.ndarray  # for each validation image
-    bit_depth: int | None  # that its 16-bit files use
     trained_on: np.ndarray  # for the checkpoint to know them by
 
     @classmethod
-    def read(cls, path: Path, settings: DataSettings, earlier: Checkpoint | None) -> "TrainingData":
-        """`earlier` is the checkpoint that the run starts or goes on from."""
-        dataset, twins = open_dataset(path, settings, earlier.cut if earlier else {})
+    def read(
+        cls, sources: list[Path], settings: DataSettings, earlier: Checkpoint | None, cut: Cut | None = None
+    ) -> "TrainingData":
+        """`earlier` is the checkpoint that the run starts or goes on from. Its cut is kept, unless one is given."""
+        dataset, twins = open_dataset(sources, settings, cut or (earlier.cut if earlier else {}))
         refuse_idle_group(dataset, settings.group)
         dataset.problems += classes_absent_from(dataset, settings.validate_on)
         for split in dict.fromkeys(("train", settings.validate_on)):
             if not any((~record.crowd).any() for record in dataset.split(split)):
                 raise UserError(f"The {split} split of {dataset.root} has no boxes. check_data shows what was found.")
+        goes_by_part(dataset.split(settings.validate_on), settings)  # to refuse an impossible wish before training
         training = training_records(dataset, settings)
         leaked = twins.leaked(dataset, settings.validate_on)
         trained_on = twins.remember(dataset.split("train"))
         if earlier and earlier.trained_on is not None:
             trained_on = np.unique(np.concatenate([earlier.trained_on, trained_on]), axis=0)
-        return cls(dataset, training, dataset.split(settings.validate_on), leaked, twins.bit_depth, trained_on)
+        return cls(dataset, twins, training, dataset.split(settings.validate_on), leaked, trained_on)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(ascii(self.dataset.classes).encode())

@@ -17,20 +17,19 @@ from common.detector import BoxCensus, Detector
 from common.errors import UserError
 from common.experiment import Experiment
 from common.files import hold, new_folder
-from common.inference.evaluation import score_predictor, warn_of_missed_recall
-from common.inference.predictor import Predictor
-from common.reports.page import write_report
+from common.inference.opening import Data
 from common.runtime import Runtime
 from common.settings import is_open
 from common.store.checkpoint import Checkpoint, load_checkpoint
 from common.store.transfer import Transfer
 from common.training import messages
+from common.training.conclusion import conclude
 from common.training.inputs import TrainingData, batch_size_behind, build_batches
 from common.training.logbook import Logbook
 from common.training.loop import fit
 from common.training.planner import Planner
 from common.training.provenance import record_launch
-from common.training.request import Request, make_request
+from common.training.request import Request, data_settings, fold_requests, make_request
 from common.training.run import Run
 from common.training.schedule import Schedule
 from common.training.step import Learner
@@ -41,7 +40,7 @@ ORPHANS_LAST = 8.0  # seconds for which the loader workers of a killed run may s
 
 def train(
     experiment: Experiment | str | Path | None = None,
-    data: str | Path | None = None,
+    data: Data = None,
     *,
     out: str | Path | None = None,
     weights: str | Path | None = None,
@@ -55,14 +54,17 @@ def train(
 
     `settings` override the experiment's, as do `overrides`, whose names may be those of this function's arguments.
     """
-    changes = {**(overrides or {}), **settings} | ({} if data is None else {"data": data})
+    changes = {**(overrides or {}), **settings} | data_settings(data)
     request = make_request(experiment, changes, Path(out) if out else None, weights, resume, name)
     runtime = Runtime.choose(request.experiment, trains=True)
     with ranks.join(runtime.device), contextlib.ExitStack() as held:
         launch = Launch(request, runtime, held, verbose and ranks.leads())
         run, training_data = launch.train()
+        for fold in fold_requests(launch.request, run):
+            launch.say(f"Fold {fold.experiment.held_out_fold} of {fold.experiment.folds}")
+            Launch(fold, runtime, held, launch.verbose, is_a_fold=True).train()
         if ranks.leads():
-            launch.report(run, training_data)
+            conclude(run, launch.request, training_data, runtime, launch.say)
         ranks.wait_for_all()  # so that the run is whole on every rank
     return run
 
@@ -73,6 +75,7 @@ class Launch:
     runtime: Runtime
     held: contextlib.ExitStack  # keeps other processes out of the run's folder
     verbose: bool
+    is_a_fold: bool = False  # of a run that has already said what they share
 
     def train(self) -> tuple[Run, TrainingData]:
         if not (self.request.resumed or is_open(self.request.experiment, "batch_size")):
@@ -86,9 +89,8 @@ class Launch:
         elif not self.request.plan:
             self._plan(data, start)
         experiment = self.request.experiment
-        self._say(messages.banner(self.request, data, self.runtime))
-        if ranks.leads() and (warning := messages.shrunk_too_far(experiment, data.training, data.dataset.classes)):
-            warnings.warn(warning, stacklevel=1)
+        if ranks.leads() and not self.is_a_fold:
+            self._announce(data)
 
         cache_bytes = cache_budget(experiment.cache_gb, self.runtime.workers(experiment.workers))
         batches = build_batches(data.training, data.dataset.classes, experiment, cache_bytes)
@@ -97,9 +99,9 @@ class Launch:
         if not last:
             self._initialise(model, start, data.dataset.classes, batches.source.census())
         learner = Learner(model, experiment, Schedule(experiment, batches.per_epoch), self.runtime)
-        self._say(messages.frozen_summary(model))
-        self._say(messages.too_few_candidates(model, batches.source))
-        self._say(messages.uncached(batches.source, experiment))
+        self.say(messages.frozen_summary(model))
+        self.say(messages.too_few_candidates(model, batches.source))
+        self.say(messages.uncached(batches.source, experiment))
 
         run = run or self._take_folder()  # only now, so that a mistake above leaves nothing behind
         logbook = Logbook(run, experiment, learner, data, self.verbose)
@@ -107,27 +109,16 @@ class Launch:
             logbook.resume_from(last)
         del last, start
         self._record(run, first_epoch=len(logbook.history) + 1)
-        self._say(f"Run:     {run.folder}{' (resumed)' if self.request.resumed else ''}")
+        self.say(f"Run:     {run.folder}{' (resumed)' if self.request.resumed else ''}")
         with logbook:
             fit(experiment, learner, batches, data, logbook)
         return run, data
 
-    def report(self, run: Run, data: TrainingData) -> None:
-        """On best.pt, and the split that chose it."""
-        experiment = self.request.experiment
-        self._say(messages.result(run, experiment))
-        share = experiment.batch_size // ranks.world_size()
-        machine = {"device": str(self.runtime.device), "precision": self.runtime.precision, "cuda_graphs": False}
-        predictor = Predictor.load(run.best, experiment, batch_size=share, **machine)
-        evaluation = score_predictor(predictor, data.dataset, experiment.validate_on, data.leaked)
-        recalls = {name: scores["recall"] for name, scores in evaluation.metrics["classes"].items()}
-        warn_of_missed_recall(recalls, experiment.required_recall)
-        notes = ["The checkpoint and its thresholds were chosen on this split, so its scores are a little optimistic."]
-        if self.request.demo:
-            notes.insert(0, "DEMO: synthetic defects and a short schedule. These scores say nothing about real data.")
-        settings = run.config.recipe.settings
-        write_report(run.report, run.folder.name, evaluation, notes, run.history, settings, run.folder / "plots")
-        self._say(f"Report:  {run.report}")
+    def _announce(self, data: TrainingData) -> None:
+        self.say(messages.banner(self.request, data, self.runtime))
+        warning = messages.shrunk_too_far(self.request.experiment, data.training, data.dataset.classes)
+        if warning and "image_size" not in self.request.plan:  # the plan has given its reason
+            warnings.warn(warning, stacklevel=1)
 
     def _take_folder(self) -> Run:
         ranks.wait_for_all()  # every rank has looked at the folder before one of them fills it
@@ -144,9 +135,9 @@ class Launch:
     def _read_data(self, run: Run | None, earlier: Checkpoint | None) -> TrainingData:
         """This also settles the bit depth."""
         experiment = self.request.experiment
-        path = _demo_data(run) if run and self.request.demo else Path(experiment.data)
-        data = TrainingData.read(path, experiment, earlier)
-        self.request = self.request.with_settings(bit_depth=experiment.bit_depth or data.bit_depth)
+        sources = [_demo_data(run)] if run and self.request.demo else experiment.sources
+        data = TrainingData.read(sources, experiment, earlier, self.request.cut)
+        self.request = self.request.with_settings(bit_depth=experiment.bit_depth or data.twins.bit_depth)
         return data
 
     def _plan(self, data: TrainingData, start: Checkpoint | None) -> None:
@@ -169,8 +160,8 @@ class Launch:
         self.request.experiment.initialise(model, census)
         if transfer:
             transfer.apply()
-            self._say(f"Weights: {self.request.weights}. {transfer}")
-            self._say(messages.other_architecture(transfer.source, self.request.experiment))
+            self.say(f"Weights: {self.request.weights}. {transfer}")
+            self.say(messages.other_architecture(transfer.source, self.request.experiment))
 
     def _record(self, run: Run, first_epoch: int) -> None:
         ranks.wait_for_all()
@@ -179,7 +170,7 @@ class Launch:
             launch = record_launch(self.request, run.folder, first_epoch, self.runtime, earlier)
             run.write_config(self.request.config([*earlier, launch]))
 
-    def _say(self, text: str | None) -> None:
+    def say(self, text: str | None) -> None:
         if text and self.verbose:
             print(text, flush=True)
 

@@ -90,11 +90,13 @@ class Logbook:
     def save_epoch(self, line: Line, thresholds: list[float]) -> None:
         self.history.append(line)
         self.unvalidated = None
-        self.description = dataclasses.replace(self.description, thresholds=thresholds)
+        if not self.experiment.is_final_of_folds:  # whose thresholds come from the folds
+            self.description = dataclasses.replace(self.description, thresholds=thresholds)
         if self.board is None:
             return
         checkpoint = self._checkpoint(line)
-        is_best = fitness(line) > self.best_fitness
+        # A fold's images must not choose the model that they are to judge, so there the latest is kept.
+        is_best = bool(self.experiment.folds) or fitness(line) > self.best_fitness
         if is_best:  # before last.pt: a kill between the two then only repeats the epoch
             checkpoint.save(self.run.best)
             self.best_fitness = fitness(line)
@@ -105,7 +107,7 @@ class Logbook:
                 self.board.add_scalar(name, value, line["epoch"])
         self.board.flush()
         if self.verbose:
-            print(epoch_summary(line, self.experiment.epochs, is_best), flush=True)
+            print(epoch_summary(line, self.experiment.epochs, is_best and not self.experiment.folds), flush=True)
 
     def _checkpoint(self, line: Line) -> Checkpoint:
         weights = self.learner.average.model.state_dict()

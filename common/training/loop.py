@@ -14,11 +14,12 @@ from common.data.workers import stream
 from common.detector import Batch
 from common.errors import UserError
 from common.experiment import Experiment
-from common.inference.evaluation import detect_in_shares
+from common.inference.detecting import detect_in_shares
 from common.inference.network import batch_that_fits, deploy
 from common.inference.predictor import Predictor
 from common.scoring.operating import choose_thresholds
 from common.scoring.scores import score
+from common.settings import Wishes
 from common.training.inputs import TrainingData
 from common.training.logbook import Logbook
 from common.training.run import Line, is_finished
@@ -42,7 +43,7 @@ def fit(experiment: Experiment, learner: Learner, batches: Batches, data: Traini
         if epoch == first_epoch:  # if validation is going to fail, it is now, and it must not cost the epoch
             logbook.save_unvalidated(line)
 
-        metrics, thresholds = validate(learner, data, logbook, batches.share, experiment.required_recall)
+        metrics, thresholds = validate(learner, data, logbook, batches.share, experiment.wishes)
         line = line | metrics | {"seconds": time.perf_counter() - started}
         logbook.save_epoch(line, thresholds)
         if ranks.leads():
@@ -76,7 +77,7 @@ def train_epoch(learner: Learner, batches: Iterator[Batch], epoch: int, verbose:
 
 
 def validate(
-    learner: Learner, data: TrainingData, logbook: Logbook, share: int, required_recall: float
+    learner: Learner, data: TrainingData, logbook: Logbook, share: int, wishes: Wishes
 ) -> tuple[Line, list[float]]:
     """The averaged model's metrics and thresholds. A rank takes no more images at a time than it trains on."""
     description = logbook.description
@@ -85,7 +86,7 @@ def validate(
     predictor = Predictor(network, description, batch_size)
     detections = detect_in_shares(predictor, data.validation)
     matches, metrics = score(data.validation, detections, data.dataset.classes, data.leaked)
-    return metrics, choose_thresholds(matches, required_recall)
+    return metrics, choose_thresholds(data.validation, detections, matches, wishes)
 
 
 def _mean_of_finite(losses: list[dict[str, Tensor]]) -> dict[str, float]:

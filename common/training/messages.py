@@ -32,6 +32,8 @@ def banner(request: Request, data: TrainingData, runtime: Runtime) -> str:
         lines.append("DEMO: synthetic defects, small images and a short schedule. Train on your own with --data PATH.")
     cut = " (cut from the training images)" if split in dataset.cut else ""
     counts = f"{len(data.training)} train and {len(data.validation)} {split} images{cut}"
+    if experiment.is_final_of_folds:
+        counts = f"{len(data.training)} images of train and val"
     if "test" in dataset.cut and split != "test":
         counts += f"; {len(dataset.split('test'))} more are held out as test"
     lines.append(f"Data:    {dataset.root} ({dataset.layout}): {counts}")
@@ -40,7 +42,12 @@ def banner(request: Request, data: TrainingData, runtime: Runtime) -> str:
     if notes:
         lines.append(f"Notes:   {', '.join(f'{kind} ({count})' for kind, count in notes.items())}; see check_data")
         lines += [f"         {problem}" for problem in dataset.problems if problem.kind.startswith(SPELT_OUT)][:4]
-    if data.leaked.any():
+    if experiment.is_final_of_folds:
+        lines.append(
+            f"Folds:   {experiment.folds + 1} runs. The first, the final model, trains on val too, so its epochs' "
+            "scores flatter it. The others each leave a fold out, and give its real scores and its thresholds."
+        )
+    elif data.leaked.any():
         lines.append(
             f"Leak:    {data.leaked.sum()} of the {len(data.validation)} {split} images have a near-duplicate in "
             "training. Scores marked `unseen` leave them out."
@@ -128,8 +135,11 @@ def result(run: Run, experiment: Experiment) -> str:
     lines = []
     if len(run.history) < experiment.epochs:
         lines.append(f"Stopped: no better epoch within patience={experiment.patience}.")
-    scores = f"{100 * best['map50']:.1f} mAP50 and {100 * best['map']:.1f} mAP50:95 on {experiment.validate_on}"
-    lines.append(f"Best:    {run.best}, from epoch {best['epoch']}: {scores}")
+    scores = f"{100 * best['map50']:.1f} mAP50 and {100 * best['map']:.1f} mAP50:95"
+    if experiment.is_final_of_folds:
+        lines.append(f"Final:   {run.best}: {scores} out of fold")
+    else:
+        lines.append(f"Best:    {run.best}, from epoch {best['epoch']}: {scores} on {experiment.validate_on}")
     if best["map50"] < 0.1:
         lines.append(
             "         It finds next to nothing yet. Train for longer, on more images, or at a larger image_size."

@@ -9,12 +9,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from common.data.records import Record
 from common.data.survey import Survey
 from common.data.tiles import tile_windows
 from common.experiment import Choice, Experiment, Outlook
 from common.settings import STRIDE, Preprocessing, is_open
-from common.training.scaling import Scaling, choose_scaling
+from common.training.scaling import LEAST_LONG_SIDE, Scaling, choose_scaling
 from common.values import AUTO
 
 LEAST_CROP, MOST_CROP = 128, 640
@@ -23,6 +25,9 @@ WHOLE_IF_PLENTY = 0.25  # the same where defects are plenty: what lies round the
 MOST_PIXELS = 2048 * 2048  # that the network takes at once; beyond this, memory and time call for tiles
 TILE_INPUT = 1024
 FOCUS = 0.75
+PASSES = 12  # over whole images; if the time allows fewer, the images shrink,
+MOST_HURRIED = 0.6  # but to no less than this share of their sides,
+HURRIED_DEFECT = 5  # nor the small defects below this many pixels
 FEW_DEFECTS = 2000  # with more, variety matters less than time
 DEFAULT_MINUTES = 10.0
 VALIDATION_SHARE = 0.06  # of the time, at most, unless a single pass takes more
@@ -60,6 +65,7 @@ class Planner:
         outlook = Outlook(self._survey().smallest(self.experiment.size).size, self.on_gpu, offline, start or {})
         for name, choice in self.experiment.plan_model(outlook).items():
             self._take(name, choice)
+        self._hurry()
         self._apply(self.crop, self.mosaic, self.focus, self.quarter_turns)
         self._apply(self.batch_size, self.epoch_steps, self.epochs)
         return self.experiment, self.reasons
@@ -80,8 +86,7 @@ class Planner:
         most = math.sqrt(MOST_PIXELS / shape.prod())
         if factor > most:
             factor, reason = most, "the most that the network takes at once; tile=auto would keep more detail"
-        height, width = (max(2 * STRIDE, STRIDE * round(side / STRIDE)) for side in (shape * factor).tolist())
-        return Choice((height, width), f"height×width; {reason}")
+        return Choice(_as_input(shape * factor), f"height×width; {reason}")
 
     def crop(self) -> Choice:
         frame = self.experiment.size
@@ -148,6 +153,23 @@ class Planner:
         epochs = max(1, round(60 * self._minutes / (steps * self._step_seconds() + self._validation_seconds())))
         return Choice(epochs, self._effort(epochs, steps))
 
+    def _hurry(self) -> None:
+        """With more whole images than the time can show, seeing them more often is worth more than their detail."""
+        settings, survey = self.experiment, self._survey()
+        is_ours = "image_size" in self.reasons and is_open(settings, "crop") and is_open(settings, "epochs")
+        if not is_ours or len(survey.labels) < FEW_DEFECTS or self.crop().value != settings.size:
+            return
+        pixels = 60 * self._minutes * self._device.batch_pixels / self._seconds_for(self._device.batch_pixels)
+        passes = pixels / (len(survey.sizes) * math.prod(settings.size))
+        least = MOST_HURRIED, HURRIED_DEFECT / survey.smallest(settings.size).size, LEAST_LONG_SIDE / max(settings.size)
+        size = _as_input(np.array(settings.size) * min(1, max(math.sqrt(passes / PASSES), *least)))
+        if size != settings.size:
+            self.experiment = dataclasses.replace(settings, image_size=size)
+            too_many = "at {}×{}, the time would show each image only {:.1f} times".format(*settings.size, passes)
+            self.reasons["image_size"] = f"height×width; {too_many}"
+            self._take("crop", Choice(size, "the large defects are too long for a crop to save much"))
+            self._take("mosaic", Choice(0.5, "so that a step shows more of the images"))
+
     def _scaling(self) -> Scaling:
         return choose_scaling(self._survey(), self._device.ample_defect, self.experiment.finest_cell)
 
@@ -168,7 +190,9 @@ class Planner:
         return f"{epochs * steps:,} steps in all: {times}"
 
     def _step_seconds(self) -> float:
-        pixels = self.experiment.batch_size * math.prod(self.experiment.sample_size)
+        return self._seconds_for(self.experiment.batch_size * math.prod(self.experiment.sample_size))
+
+    def _seconds_for(self, pixels: int) -> float:
         return self._device.step_seconds + self._level_cost() * pixels / self._device.training_rate
 
     def _validation_seconds(self) -> float:
@@ -206,3 +230,8 @@ class Planner:
     @property
     def _minutes(self) -> float:
         return self.experiment.minutes or DEFAULT_MINUTES
+
+
+def _as_input(shape: np.ndarray) -> tuple[int, int]:
+    height, width = (max(2 * STRIDE, STRIDE * round(side / STRIDE)) for side in shape.tolist())
+    return height, width

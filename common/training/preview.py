@@ -30,7 +30,7 @@ def preview(dataset: Dataset, twins: Twins, experiment: Experiment) -> Preview:
     training, validation = _as_training_splits(dataset, twins, experiment)
     on_gpu = Runtime.choose(experiment).on_gpu
     settled, plan = Planner(experiment, training, validation, dataset.classes, on_gpu).settle()
-    warning = messages.shrunk_too_far(settled, training, dataset.classes)
+    warning = None if "image_size" in plan else messages.shrunk_too_far(settled, training, dataset.classes)
     batches = build_batches(training, dataset.classes, dataclasses.replace(settled, batch_size=SAMPLES_SHOWN))
     return Preview(settled, plan, len(training), warning, batches[0])
 

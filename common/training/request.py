@@ -2,21 +2,26 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from common import ranks
+from common.data.folds import Cut
 from common.errors import UserError
 from common.experiment import Experiment
 from common.files import is_free, refuse_if_taken, require_path
+from common.inference.opening import Data, as_list
+from common.inference.out_of_fold import fold_folder
 from common.overrides import read_changes, values_of
 from common.settings import RuntimeSettings, names_of
 from common.store.blueprint import Blueprint, file_of
+from common.store.checkpoint import load_checkpoint
 from common.store.experiment_files import find_file, load_experiment
 from common.training.run import Config, Run
 from common.values import AUTO, as_word, to_primitive
 
-PATH_SETTINGS = ("data", "backgrounds")
+PATH_SETTINGS = ("data", "more_data", "backgrounds")
 FREE_ON_RESUMING = (*names_of(RuntimeSettings), "epochs", "patience")
 
 
@@ -31,6 +36,7 @@ class Request:
     out: Path | None
     resumed: Run | None = None
     plan: dict[str, str] = dataclasses.field(default_factory=dict)  # why each setting that was `auto` has its value
+    cut: Cut | None = None  # that a fold shares with its final model
 
     @property
     def default_folder(self) -> Path:
@@ -86,6 +92,26 @@ def make_request(
     return Request(experiment, default_name, demo, start, to_primitive(values_of(written)), file, out)
 
 
+def data_settings(data: Data) -> dict[str, Any]:
+    sources = as_list(data)
+    if len(sources) > 1:
+        return {"data": sources[0], "more_data": tuple(sources[1:])}
+    return {"data": sources[0]} if sources else {}
+
+
+def fold_requests(final: Request, run: Run) -> Iterator[Request]:
+    """With `folds=N`, the runs that check the final model. They keep its plan, so that their thresholds suit it."""
+    if not final.experiment.is_final_of_folds:
+        return
+    ranks.wait_for_all()  # until the first rank has written it
+    cut = load_checkpoint(run.last).cut
+    for number in range(1, final.experiment.folds + 1):
+        fold = Run(fold_folder(run.folder, number))
+        resumed = None if is_free(fold.folder) else fold
+        request = final.with_settings(held_out_fold=number, data=final.experiment.data or str(run.demo_data.absolute()))
+        yield dataclasses.replace(request, demo=False, out=fold.folder, resumed=resumed, cut=cut)
+
+
 def _resumed_request(run: Run, written: Experiment | None, file: Path | None, changes: Mapping[str, Any]) -> Request:
     """A resumed run keeps its settings, but for where and how long it runs, and where its data now lies."""
     config = run.config
@@ -131,8 +157,11 @@ def _edits(written: Experiment, before: dict[str, Any] | None, config: Config, g
 
 
 def _with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
+    def absolute(path: Any) -> Any:
+        return tuple(map(absolute, path)) if isinstance(path, tuple | list) else str(require_path(path, "data set"))
+
     paths = {key: value for key, value in values.items() if key == "data" or (key in PATH_SETTINGS and value)}
-    return values | {key: str(require_path(value, "data set")) for key, value in paths.items()}
+    return values | {key: absolute(value) for key, value in paths.items()}
 
 
 def _default_folder(name: str, demo: bool) -> Path:

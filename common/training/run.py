@@ -8,6 +8,8 @@ from typing import Any
 
 from common.errors import UserError
 from common.files import DEMO_DATA, write_atomically, write_json
+from common.overrides import extract
+from common.settings import DataSettings
 from common.store.blueprint import Blueprint
 from common.store.checkpoint import load_checkpoint
 from common.store.versions import FORMAT_VERSION, upgrade
@@ -82,7 +84,12 @@ class Run:
     @property
     def finished(self) -> bool:
         settings = self.config.recipe.settings
-        return is_finished(self.history, settings["epochs"], settings["patience"])
+        awaits_folds = self.data.is_final_of_folds and not self.report.exists()
+        return is_finished(self.history, settings["epochs"], settings["patience"]) and not awaits_folds
+
+    @property
+    def data(self) -> DataSettings:
+        return extract(DataSettings, self.config.recipe.settings)
 
     @property
     def config(self) -> Config:

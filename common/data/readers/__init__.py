@@ -63,7 +63,10 @@ def _root_of(source: Path) -> Path:
         raise UserError(f"{source} is not a data set: {cause}")
     root = source if source.is_dir() else source.parent
     if (root / OUTPUT_MARKER).exists() and (root / "images").is_dir():
-        raise UserError(f"{root} is predict's output, with boxes drawn on its images. Train on the original images.")
+        raise UserError(
+            f"{root} is predict's output, with boxes drawn on its images. "
+            "Train on the original images, or on the folder that --save labelme writes."
+        )
     return root.parent if source.suffix.lower() == ".json" and root.name.lower() == "annotations" else root
 
 

@@ -5,7 +5,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from common.data.decoding import UnreadableImage, read_header
-from common.data.images import read_image, write_image
+from common.data.images import read_image, resize, write_image
 from tests.helpers import make, texture
 
 
@@ -82,3 +82,10 @@ def test_a_truncated_file_is_named_and_left_as_it_is(suffix, tmp_path):
     with pytest.raises(UnreadableImage, match=f"cut{suffix}"):
         read_image(make(tmp_path, {f"cut{suffix}": content}) / f"cut{suffix}")
     assert (tmp_path / f"cut{suffix}").read_bytes() == content
+
+
+def test_a_hairline_survives_when_one_side_shrinks_and_the_other_grows():
+    for column in range(100, 110):
+        image = np.zeros((20, 640, 3), np.uint8)
+        image[:, column] = 250
+        assert resize(image, (64, 64)).max() == 25

@@ -53,5 +53,5 @@ def test_a_video_that_is_cut_short_is_damaged(tmp_path):
 def test_a_full_disk_is_an_error_and_leaves_no_broken_file(trained, tmp_path):
     words = [tmp_path, "--weights", trained / "best.pt", write_video(tmp_path / "a.avi", 80)]
     ended = subprocess.run([sys.executable, "-c", ON_A_SMALL_DISK, *words], cwd=ROOT, capture_output=True, text=True)
-    assert json.loads(ended.stdout) == [2, 2] and "Traceback" not in ended.stderr
+    assert json.loads(ended.stdout.splitlines()[-1]) == [2, 2] and "Traceback" not in ended.stderr
     assert not [path for path in tmp_path.glob("*/**/*") if path.is_file() and path.stat().st_size > 200]

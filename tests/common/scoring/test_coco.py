@@ -11,7 +11,8 @@ from common.data.records import Dataset, Detections, Record
 from common.errors import UserError
 from common.scoring.matching import match
 from common.scoring.metrics import at_best_f1, average_precision, coco_summary
-from common.scoring.operating import choose_thresholds, inspect
+from common.scoring.operating import thresholds_by_box
+from common.scoring.parts import inspect
 
 
 def scene(seed, images=8):
@@ -84,10 +85,10 @@ def test_thresholds_precision_recall_and_inspection_on_a_worked_example():
     detections = [found((*box, score, 0)) for score in (0.9, 0.8, 0.6, 0.5, 0.4, 0.2)]
     matches = match(records, detections, 2)
     np.testing.assert_allclose(at_best_f1(matches), [[1, np.nan], [2 / 3, np.nan]])
-    assert choose_thresholds(matches) == pytest.approx([0.7, 0.25])
-    assert choose_thresholds(matches, required_recall=0.9)[0] == pytest.approx(0.2)
+    assert thresholds_by_box(matches) == pytest.approx([0.7, 0.25])
+    assert thresholds_by_box(matches, required_recall=0.9)[0] == pytest.approx(0.2)
     expected = {"defective_parts": 3, "caught": 2 / 3, "good_parts": 3, "falsely_rejected": 1 / 3}
-    assert inspect(records, detections, [0.55, 0.5]) == pytest.approx(expected)
+    assert inspect(records, detections, [0.55, 0.5]).items() >= expected.items()
 
 
 @pytest.mark.parametrize(

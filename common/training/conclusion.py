@@ -1,0 +1,75 @@
+"""The end of a run: scoring best.pt on the split that chose it, or out of fold, and writing the report."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import ranks
+from common.experiment import Experiment
+from common.inference.evaluation import Evaluation, Scorer, calibrated, warn_of_missed_recall
+from common.inference.opening import Split
+from common.inference.out_of_fold import fold_folder, pooled
+from common.inference.predictor import Predictor
+from common.reports.label_errors import write_label_errors
+from common.reports.page import write_report
+from common.reports.summary import verdict_lines
+from common.runtime import Runtime
+from common.store.checkpoint import load_checkpoint
+from common.text import table
+from common.training import messages
+from common.training.forgetting import change_rows, compare_with_start
+from common.training.inputs import TrainingData
+from common.training.request import Request
+from common.training.run import Run
+
+
+def conclude(run: Run, request: Request, data: TrainingData, runtime: Runtime, say: Callable[[str], None]) -> None:
+    experiment = request.experiment
+    share = experiment.batch_size // ranks.world_size()
+    machine = {"device": str(runtime.device), "precision": runtime.precision, "cuda_graphs": False, "batch_size": share}
+    predictor = Predictor.load(run.best, experiment, **machine)
+    if experiment.is_final_of_folds:
+        evaluation = _calibrate_out_of_fold(run, predictor, data, experiment, machine)
+        history = Run(fold_folder(run.folder, 1)).history
+        notes = ["The threshold was chosen on these parts. The training curves are the first fold's."]
+    else:
+        split = Split(data.dataset, data.twins, experiment.validate_on, data.leaked)
+        evaluation = Scorer(predictor, split, experiment.wishes).evaluation()
+        history = run.history
+        notes = ["The checkpoint and its thresholds were chosen on this split, so its scores are a little optimistic."]
+    if request.demo:
+        notes.insert(0, "DEMO: synthetic defects and a short schedule. These scores say nothing about real data.")
+    say(messages.result(run, experiment))
+    say("Verdict: " + "\n       ".join(verdict_lines(evaluation.metrics, evaluation.wishes)))
+    warn_of_missed_recall(evaluation)
+
+    tables = {}
+    changes = compare_with_start(Path(request.weights), predictor, data, experiment, machine) if request.weights else []
+    if changes:
+        tables["Before and after fine-tuning"] = change_rows(changes)
+        say(table(change_rows(changes)))
+    if experiment.is_final_of_folds:
+        say(f"Labels:  {write_label_errors(run.folder, evaluation)}")
+    settings = run.config.recipe.settings
+    write_report(run.report, run.folder.name, evaluation, notes, history, settings, run.folder / "plots", tables)
+    say(f"Report:  {run.report}")
+
+
+def _calibrate_out_of_fold(
+    run: Run, predictor: Predictor, data: TrainingData, experiment: Experiment, machine: dict[str, Any]
+) -> Evaluation:
+    """The final model's checkpoints get their thresholds, and best.pt its scores, from the folds."""
+    dataset = pooled(data.dataset)
+    split = Split(dataset, data.twins, "val", np.ones(len(dataset.split("val")), bool), val_is_out_of_fold=True)
+    scorer = Scorer(predictor, split, experiment.wishes)
+    scorer.take_out_of_fold(run.best, experiment, machine)
+    scorer.choose_thresholds()
+    evaluation = scorer.evaluation()
+    for path in (run.last, run.best):
+        checkpoint = calibrated(load_checkpoint(path), predictor.thresholds, experiment.wishes)
+        scores = {name: value for name, value in evaluation.metrics.items() if name in (*checkpoint.metrics, "folds")}
+        dataclasses.replace(checkpoint, metrics=checkpoint.metrics | scores).save(path)
+    return evaluation

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError
-from common.inference.network import Network, batch_that_fits, deploy
+from common.inference.network import HalfPrecision, Network, batch_that_fits, deploy
 from common.inference.onnx import EndToEnd, open_onnx
 from common.overrides import extract, override, values_of
 from common.runtime import Runtime
@@ -75,5 +75,8 @@ def open_network(
     assert checkpoint.description.model is not None
     graphs = runtime.uses_graphs(settings.cuda_graphs, checkpoint.description.model.is_tested)
     network = deploy(model, runtime, bool(settings.compile), graphs, settings.half_turn)
+    if runtime.precision != "fp32":
+        in_fp32 = dataclasses.replace(runtime, precision="fp32")
+        network = HalfPrecision(network, lambda: deploy(model, in_fp32, half_turn=settings.half_turn))
     checkpoint = dataclasses.replace(checkpoint, description=checkpoint.description.for_model(model))
     return network, checkpoint, batch_that_fits(settings.batch_size, settings.size, runtime.on_gpu)

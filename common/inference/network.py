@@ -1,6 +1,8 @@
 """A detector made ready for inference, and the choice of detections among its candidates."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +44,21 @@ class Decoded(nn.Module):
         opposite = self.model.opposite_candidates(size, images.device)
         assert opposite is not None
         return average_looks(upright, turned, opposite, size)
+
+
+@dataclass
+class HalfPrecision:
+    """A network that is fast, but whose rounding could tip a close call. For those it keeps an exact twin."""
+
+    fast: Network
+    build_exact: Callable[[], Network]
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.fast(images)
+
+    @functools.cached_property
+    def exact(self) -> Network:
+        return self.build_exact()
 
 
 def place(decoded: Decoded, runtime: Runtime) -> Decoded:

@@ -35,7 +35,8 @@ class EndToEnd:
 
 
 def trace(module: nn.Module, examples: tuple[Tensor, ...], free_axes: tuple[dict[int, Any], ...], **names: Any) -> Any:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the exporter's notes about its own internals
         program = torch.onnx.export(

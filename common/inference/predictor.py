@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from scipy.special import expit, logit
 
 from common.data.decoding import UnreadableImage
 from common.data.images import FILL, fitted_size, map_ahead, resize, to_eight_bits
@@ -17,13 +18,15 @@ from common.data.tiles import Window, tile_windows
 from common.errors import UserError
 from common.inference.live import is_live
 from common.inference.loading import open_network
-from common.inference.network import MIN_SCORE, Network, select
+from common.inference.network import MIN_SCORE, HalfPrecision, Network, select
 from common.inference.onnx import EndToEnd
 from common.inference.seams import merge_tiles
 from common.inference.sources import Colour, Frame, Source, frames
 from common.settings import Preprocessing
 from common.store.blueprint import Supplied
 from common.store.description import Description
+
+CLOSE_CALL = 0.25  # in logits, from a threshold; half precision moves a score by less
 
 
 @dataclass
@@ -152,13 +155,15 @@ class Predictor:
 
     def all_detections(self, paths: Iterable[Path]) -> list[Detections]:
         """Everything down to the lowest score, as AP needs it."""
-        stream = self._stream(map(Frame.of_file, paths), [0.0] * len(self.classes))
+        stream = self._stream(map(Frame.of_file, paths), self.thresholds, keeps_all=True)
         return [prediction.detections for prediction in stream]
 
-    def _stream(self, inputs: Iterable[Frame], thresholds: list[float]) -> Iterator[Prediction]:
+    def _stream(
+        self, inputs: Iterable[Frame], thresholds: list[float], keeps_all: bool = False
+    ) -> Iterator[Prediction]:
         if isinstance(self.network, EndToEnd):
             return self._end_to_end(self.network, inputs, thresholds)
-        return self._in_batches(self.network, inputs, thresholds)
+        return self._in_batches(self.network, inputs, thresholds, keeps_all)
 
     def _end_to_end(self, network: EndToEnd, inputs: Iterable[Frame], thresholds: list[float]) -> Iterator[Prediction]:
         for prediction in map_ahead(self._read, inputs, ahead=2):
@@ -166,9 +171,25 @@ class Predictor:
                 prediction._detections = network(prediction.image).above(thresholds)
             yield prediction
 
-    def _in_batches(self, network: Network, inputs: Iterable[Frame], thresholds: list[float]) -> Iterator[Prediction]:
+    def _in_batches(
+        self, network: Network, inputs: Iterable[Frame], thresholds: list[float], keeps_all: bool
+    ) -> Iterator[Prediction]:
+        doubtful, sure = (expit(logit(thresholds) + margin).tolist() for margin in (-CLOSE_CALL, CLOSE_CALL))
         # Faint pieces can take part in a merge, so tiles are thresholded only afterwards.
-        floor = MIN_SCORE if self.preprocessing.tile else max(MIN_SCORE, min(thresholds) - 1e-6)
+        floor = MIN_SCORE if keeps_all or self.preprocessing.tile else max(MIN_SCORE, min(doubtful) - 1e-6)
+        for prediction, views, tables in self._detect_all(network, inputs, floor):
+            if views:
+                found = _joined(tables, views)
+                is_close_call = len(found.above(doubtful).labels) and not len(found.above(sure).labels)
+                if is_close_call and isinstance(network, HalfPrecision):
+                    found = _joined([self._detect(network.exact, [view], floor)[0] for view in views], views)
+                prediction._detections = found if keeps_all else found.above(thresholds)
+            yield prediction
+
+    def _detect_all(
+        self, network: Network, inputs: Iterable[Frame], floor: float
+    ) -> Iterator[tuple[Prediction, list[View], list[np.ndarray]]]:
+        """Each image with the rows of each of its views. Batches are filled across images."""
         prepared = map_ahead(self._prepare, inputs, ahead=2 if self.preprocessing.tile else 2 * self.batch_size)
         waiting: deque[tuple[Prediction, list[View]]] = deque()
         results: deque[np.ndarray] = deque()
@@ -184,15 +205,15 @@ class Predictor:
             if not batch and not waiting:
                 return
             if batch:
-                candidates = network(torch.from_numpy(np.stack([view.pixels for view in batch])))
-                tables = select(*candidates, self.nms_iou, floor, self.max_detections)
-                results.extend(view.to_image(table.numpy()) for view, table in zip(batch, tables))
+                results.extend(self._detect(network, batch, floor))
             while waiting and len(waiting[0][1]) <= len(results):
                 prediction, its_views = waiting.popleft()
-                if its_views:
-                    rows = merge_tiles([results.popleft() for _ in its_views], [view.window for view in its_views])
-                    prediction._detections = Detections.of(rows).above(thresholds)
-                yield prediction
+                yield prediction, its_views, [results.popleft() for _ in its_views]
+
+    def _detect(self, network: Network, batch: list[View], floor: float) -> list[np.ndarray]:
+        candidates = network(torch.from_numpy(np.stack([view.pixels for view in batch])))
+        tables = select(*candidates, self.nms_iou, floor, self.max_detections)
+        return [view.to_image(table.numpy()) for view, table in zip(batch, tables)]
 
     def _read(self, frame: Frame) -> Prediction:
         try:
@@ -207,3 +228,7 @@ class Predictor:
             return prediction, []
         windows = tile_windows(image.shape[:2], self.preprocessing.tile, self.preprocessing.tile_overlap)
         return prediction, [View.of(image, window, self.preprocessing) for window in windows]
+
+
+def _joined(tables: list[np.ndarray], views: list[View]) -> Detections:
+    return Detections.of(merge_tiles(tables, [view.window for view in views]))

@@ -14,7 +14,6 @@ from common.figures import panels
 from common.fonts import legible
 from common.scoring.matching import ClassMatches
 from common.scoring.metrics import RECALL_POINTS, precision_at_recall_points, score_curve
-from common.scoring.parts import Parts
 
 
 def show_names(texts: Iterable[Text], names: Sequence[str], stand_in: str = "class", first: int = 0) -> None:
@@ -57,39 +56,6 @@ def precision_and_f1(matches: list[ClassMatches], classes: list[str], thresholds
         ax.grid(alpha=0.3)
     if len(classes) <= 20:
         show_names(figure.legend(lines, ["x"] * len(lines), loc="outside right upper").get_texts(), classes)
-    return figure
-
-
-def escapes_against_false_rejects(parts: Parts, inspection: dict[str, Any]) -> Figure:
-    """What each threshold would do, beside what the present ones do. With one kind of part, against the threshold."""
-    figure, [[ax]] = panels(1, 1, 4.6, 3.5)
-    scores = np.unique([*parts.defective, *parts.good, 1.0])
-    thresholds = scores[scores > 0]
-    escapes = 100 * parts.escapes(thresholds) / max(1, len(parts.defective))
-    rejects = 100 * parts.false_rejects(thresholds) / max(1, len(parts.good))
-    escape_label = f"% of {len(parts.defective)} defective parts that are missed"
-    reject_label = f"% of {len(parts.good)} good parts that are rejected"
-    ax.grid(alpha=0.3)
-    if not (len(parts.good) and len(parts.defective)):
-        ax.step(thresholds, rejects if len(parts.good) else escapes, where="pre")
-        ax.set(xlabel="threshold", ylabel=reject_label if len(parts.good) else escape_label, xlim=(0, 1))
-        return figure
-
-    now = 100 * inspection["falsely_rejected"], 100 * (1 - inspection["caught"])
-    reach = min(100, max(20, 2.5 * max(now)))
-    ax.plot(rejects, escapes, label="other thresholds")
-    ax.plot(*now, "o", color="crimson", markersize=9, label="now", clip_on=False)
-    labelled = [np.array(now)]
-    for threshold in np.arange(1, 20) / 20:
-        index = np.searchsorted(thresholds, threshold)
-        point = np.array([rejects[index], escapes[index]])
-        if point.max() < reach and all(np.abs(point - other).max() > reach / 9 for other in labelled):
-            ax.plot(*point, ".", color="C0")
-            ax.annotate(f"{threshold:g}", point, (4, 4), textcoords="offset points", size=8, color="C0")
-            labelled.append(point)
-    limits = -reach / 30, reach
-    ax.set(xlabel=reject_label, ylabel=escape_label, xlim=limits, ylim=limits, title="Lower left is better")
-    ax.legend(fontsize=9, loc="upper right")
     return figure
 
 

@@ -18,6 +18,7 @@ class Galleries:
         self.records = evaluation.records
         self.detections = evaluation.detections
         self.kept = [found.above(evaluation.thresholds) for found in evaluation.detections]
+        self.thresholds = np.array(evaluation.thresholds)
         self.classes = evaluation.dataset.classes
 
     def of_parts(self) -> list[str]:
@@ -25,7 +26,7 @@ class Galleries:
         caught = [index for index in defective if lie_on(self.kept[index].boxes, self.records[index].boxes).any()]
         missed = sorted(set(defective) - set(caught))
         good = [index for index, record in enumerate(self.records) if not len(record.labels)]
-        good.sort(key=lambda index: -self.detections[index].scores.max(initial=0))
+        good.sort(key=self._nearness, reverse=True)
         rejected = [index for index in good if len(self.kept[index].labels)]
         passed = [index for index in good if not len(self.kept[index].labels)]
         return [
@@ -45,6 +46,11 @@ class Galleries:
             html.gallery(f"Worst of {len(mistakes.misses)} misses", misses),
             html.gallery(f"Worst of {len(mistakes.false_alarms)} false alarms", false_alarms),
         ]
+
+    def _nearness(self, index: int) -> float:
+        """Of a part's best detection to its class's threshold."""
+        found = self.detections[index]
+        return (found.scores - self.thresholds[found.labels]).max(initial=-1)
 
     def _defect(self, index: int) -> html.Picture:
         """The one that came nearest to being found."""

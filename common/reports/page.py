@@ -13,10 +13,10 @@ from common.reports import charts, html
 from common.reports.closeups import LEGEND
 from common.reports.galleries import Galleries
 from common.reports.summary import class_rows, summary_lines
+from common.reports.trade_off import escapes_against_false_rejects
 from common.reports.verdict import judge, next_steps
 from common.scoring.matching import match
 from common.scoring.mistakes import find_mistakes
-from common.scoring.parts import Parts
 from common.values import as_word
 
 
@@ -43,7 +43,7 @@ def write_report(
             write_atomically(plots / f"{name}.png", png)
         return html.image(png, "png", name)
 
-    curve = charts.escapes_against_false_rejects(Parts.of(records, detections), report["inspection"])
+    curve = escapes_against_false_rejects(evaluation)
     parts = _first_screen(evaluation, chart("escapes", curve), notes)
     for heading, rows in (tables or {}).items():
         parts += [html.element("h2", heading), html.table(rows)]

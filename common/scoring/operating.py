@@ -13,6 +13,8 @@ from common.settings import Wishes
 
 DEFAULT_THRESHOLD = 0.25  # for a class that validation says nothing about
 MOST_ESCAPE_COST = 10  # in false rejects
+GOOD_PARTS_FOR_SCALES = 20
+QUIET = 0.1  # a score; it keeps the scales of classes that never alarm from being set by noise
 FAINT = 0.1  # of a typical catch's score; without a wish, no threshold goes down for a fainter one
 
 
@@ -20,7 +22,9 @@ def choose_thresholds(
     records: Sequence[Record], detections: Sequence[Detections], matches: list[ClassMatches], wishes: Wishes
 ) -> list[float]:
     if goes_by_part(records, wishes):
-        return [threshold_by_part(Parts.of(records, detections), wishes)] * len(matches)
+        scales = class_scales(records, detections, len(matches))
+        threshold = threshold_by_part(Parts.of(records, detections, scales), wishes)
+        return (threshold * scales).clip(max=1).tolist()
     return thresholds_by_box(matches, wishes.required_recall)
 
 
@@ -34,8 +38,20 @@ def goes_by_part(records: Sequence[Record], wishes: Wishes) -> bool:
     return has_good_parts and wishes.threshold_by == "part" and not wishes.required_recall
 
 
+def class_scales(records: Sequence[Record], detections: Sequence[Detections], classes: int) -> np.ndarray:
+    """A class that good parts are often taken for needs a higher threshold, which must not blind the others.
+
+    Only these ratios differ by class. A few dozen parts could not settle a free threshold for each.
+    """
+    on_good_parts = [found for record, found in zip(records, detections) if not len(record.labels)]
+    highest = np.zeros(classes)
+    if len(on_good_parts) >= GOOD_PARTS_FOR_SCALES:
+        for found in on_good_parts:
+            np.maximum.at(highest, found.labels, found.scores)
+    return (highest + QUIET) / (highest.min() + QUIET)
+
+
 def threshold_by_part(parts: Parts, wishes: Wishes) -> float:
-    """One for all classes: a few dozen parts could not settle more."""
     catches = parts.defective[parts.defective > 0]
     if not len(catches) and wishes.max_false_rejects is None:
         return DEFAULT_THRESHOLD

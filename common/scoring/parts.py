@@ -18,19 +18,20 @@ LEAST_INSIDE = 0.5  # or if this share of the detection is inside it
 
 
 class Parts(NamedTuple):
-    """The highest threshold, for all classes alike, that still stops each part; 0 if none does."""
+    """The highest threshold that still stops each part; 0 if none does. A class's own is this times its scale."""
 
     defective: np.ndarray  # by the best detection that lies on a defect
     good: np.ndarray  # by the best of all
 
     @classmethod
-    def of(cls, records: Sequence[Record], detections: Sequence[Detections]) -> "Parts":
+    def of(cls, records: Sequence[Record], detections: Sequence[Detections], scales: np.ndarray) -> "Parts":
         defective, good = [], []
         for record, found in zip(records, detections):
+            scores = found.scores / scales[found.labels]
             if len(record.labels):
-                defective.append(found.scores[lie_on(found.boxes, record.boxes).any(1)].max(initial=0))
+                defective.append(scores[lie_on(found.boxes, record.boxes).any(1)].max(initial=0))
             else:
-                good.append(found.scores.max(initial=0))
+                good.append(scores.max(initial=0))
         return cls(np.array(defective, np.float64), np.array(good, np.float64))
 
     def escapes(self, thresholds: np.ndarray) -> np.ndarray:

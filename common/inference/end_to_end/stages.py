@@ -43,28 +43,49 @@ class Fit(nn.Module):
         scale = (frame.double() / size.double()).amin(0)
         fitted = frame if self.stretch else (size * scale).round().long().clamp(min=1)
         start = (frame - fitted) // 2
-        # The mean over a pixel's width is linear interpolation. Beyond a half, `resize` takes it over the whole step.
         step = size.double() / fitted.double()
-        box = torch.where(step.amax(0) > 2, step.clamp(min=1), torch.ones_like(step))
-        pixels = part.float()
-        inside = []
-        for axis in (0, 1):
-            place = torch.arange(self.frame[axis]) - start[axis]
-            inside.append((place >= 0) & (place < fitted[axis]))
-            low = ((place + 0.5).double() * step[axis] - box[axis] / 2).clamp(min=0).minimum(size[axis] - box[axis])
-            pixels = _box_means(pixels, low, box[axis], size[axis]).transpose(0, 1)
-        pixels = torch.where(inside[0][:, None, None] & inside[1][:, None], pixels.round(), float(FILL))
+        rows, columns = (torch.arange(self.frame[axis]) - start[axis] for axis in (0, 1))
+        ys, xs = (rows.double() + 0.5) * step[0], (columns.double() + 0.5) * step[1]  # their centres, in the part
+
+        across = _averaged(part.float(), ys, step[0], size[0]).transpose(0, 1)
+        averaged = _averaged(across, xs, step[1], size[1]).transpose(0, 1).round()
+        pixels = torch.where(step.amax(0) > 2, averaged, _bilinear(part, ys, xs, size))
+        inside = ((rows >= 0) & (rows < fitted[0]))[:, None] & (columns >= 0) & (columns < fitted[1])
+        pixels = torch.where(inside[:, :, None], pixels, float(FILL))
         return pixels.permute(2, 0, 1)[None] / 255, torch.cat([start.flip(0), (start + fitted).flip(0)])
 
 
-def _box_means(pixels: Tensor, low: Tensor, width: Tensor, length: Tensor) -> Tensor:
-    """Along the first axis, the mean from each `low` to `low + width`."""
-    sums = pixels.cumsum(0)
+def _averaged(pixels: Tensor, centres: Tensor, step: Tensor, length: Tensor) -> Tensor:
+    """Along the first axis, the mean over a step round each centre."""
+    width = step.clamp(min=1)
+    low = (centres - width / 2).clamp(min=0).minimum(length - width)
     edges = torch.stack([low, low + width])
     cells = edges.floor().long().minimum(length - 1)
     beyond = (cells + 1 - edges).float()[:, :, None, None]  # the share of its cell that lies past an edge
     first, last = (pixels.index_select(0, cells[edge]) * beyond[edge] for edge in (0, 1))
+    sums = pixels.cumsum(0)
     return (sums.index_select(0, cells[1]) - sums.index_select(0, cells[0]) + first - last) / width.float()
+
+
+def _bilinear(part: Tensor, ys: Tensor, xs: Tensor, size: Tensor) -> Tensor:
+    """Rounded as OpenCV's fixed-point arithmetic is: one grey level here can move a score by 0.04."""
+    (left, left_weight), (right, right_weight) = _neighbours(xs.clamp(min=0.5).minimum(size[1] - 0.5), size[1])
+    quarters = torch.zeros(())
+    for rows, weight in _neighbours(ys, size[0]):
+        lines = part.index_select(0, rows)
+        across = (
+            lines.index_select(1, left) * left_weight[:, None] + lines.index_select(1, right) * right_weight[:, None]
+        )
+        quarters = quarters + ((across / 16).floor().double() * weight[:, None, None] / 65536).floor().float()
+    return ((quarters + 2) / 4).floor()
+
+
+def _neighbours(centres: Tensor, length: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The pixel before each centre and the one after, with their weights in 2048ths."""
+    places = (centres - 0.5).float()
+    before = places.floor()
+    pairs = (before, 1 - (places - before)), (before + 1, places - before)
+    return [(pixel.long().clamp(min=0).minimum(length - 1), (2048 * share).round()) for pixel, share in pairs]
 
 
 class Place(nn.Module):

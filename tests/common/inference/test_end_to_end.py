@@ -1,3 +1,4 @@
+import platform
 import re
 import subprocess
 import sys
@@ -23,7 +24,7 @@ pytest.importorskip("onnxruntime")
 @pytest.fixture(scope="module")
 def exported(trained, tmp_path_factory):
     out = tmp_path_factory.mktemp("export") / "best-end-to-end.onnx"
-    return export(trained / "best.pt", out, end_to_end=True, precision="fp32")
+    return export(trained / "best.pt", out, end_to_end=True)
 
 
 def panel_of(easy_data, rows, columns):
@@ -48,7 +49,10 @@ def test_fitting_gives_opencvs_pixels_even_for_noise(seed):
     view = View.of(image, (0, 0, *image.shape[1::-1]), settings)
     images, placed = Fit(settings)(torch.from_numpy(image), torch.tensor(image.shape[:2]))
     assert tuple(placed.tolist()) == view.placed
-    assert np.abs(255 * images[0].permute(1, 2, 0).numpy() - view.pixels).max() < 1.01
+    errors = np.abs((255 * images[0]).round().permute(1, 2, 0).numpy() - view.pixels)
+    assert errors.max() <= 1
+    if not settings.stretch and platform.machine() == "x86_64":  # where OpenCV's rounding is known
+        assert errors.mean() < 0.01
 
 
 def test_windows_are_the_predictors():

@@ -84,3 +84,10 @@ def test_grad_cam_leaves_a_good_part_dark(trained, easy_data):
         image = torch.from_numpy(cv2.resize(read_image(record.path), (96, 96))).permute(2, 0, 1) / 255
         peaks[bool(len(record.labels))].append(grad_cam(model, image)[0].max().item())
     assert np.median(peaks[False]) < np.median(peaks[True]) / 3
+
+
+def test_half_precision_never_tips_a_verdict(trained, easy_data):
+    half, full = (Predictor.load(trained / "best.pt", precision=precision) for precision in ("bf16", "fp32"))
+    for path in sorted(easy_data.glob("images/test/*"))[:6]:
+        best = float(next(full(path, 0)).scores[0])
+        assert [next(half(path, best + change)).verdict for change in (-1e-4, 1e-4)] == ["fail", "pass"]

@@ -92,6 +92,15 @@ def test_by_default_the_threshold_goes_by_parts_where_there_are_good_ones():
     assert chosen([0.9, 0.8, 0.2], [0.6, 0.5, 0.4], threshold_by="box") == pytest.approx(0.7)
 
 
+def test_a_class_that_alarms_often_does_not_blind_a_quiet_one():
+    records, detections = line([0.9] * 10 + [0.3] * 10, np.linspace(0.2, 0.6, 40))
+    for part in detections[10:20]:
+        part.labels[:] = 1
+    thresholds = choose_thresholds(records, detections, match(records, detections, 2), Wishes())
+    inspection = inspect(records, detections, thresholds)
+    assert (inspection["caught"], inspection["falsely_rejected"]) == (1, 0)
+
+
 def test_the_default_is_not_swayed_by_one_odd_part():
     assert chosen(np.linspace(0.3, 1, 100), [0.55]) < 0.3  # a good part that may only lack its label
     assert chosen([0.8] * 20 + [0.004], [0.001] * 3) > 0.3  # a defect that was all but missed

@@ -62,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
         if "yolo" in formats:
             write_atomically(out / "classes.txt", "".join(f"{name}\n" for name in predictor.classes))
         names = output_names(files) if files else {}
-        written = write_predictions(chain([first], predictions), names, out, formats, predictor, 1 if live else 4)
+        written = write_predictions(chain([first], predictions), names, out, formats, predictor, bool(live))
         with contextlib.closing(written):
             unreadable = _watch(written, out) if live else _follow(written, len(files))
     print(f"Wrote {out}" + (f". Unreadable files: {unreadable}." if unreadable else ""))

@@ -32,9 +32,13 @@ def folds_in(cut: Cut) -> list[list[str]]:
     return [digests for name, digests in cut.items() if name.startswith("fold ")]
 
 
+def folded_digests(cut: Cut) -> set[str]:
+    return {digest for fold in folds_in(cut) for digest in fold}
+
+
 def was_folded(dataset: Dataset, twins: Twins, cut: Cut) -> bool:
     """Whether most of the images in an earlier run's folds are here."""
-    digests = {digest for fold in folds_in(cut) for digest in fold}
+    digests = folded_digests(cut)
     present = {twins.exact[record.path] for record in dataset.all_records()}
     return bool(digests) and 2 * len(digests & present) >= len(digests)
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -78,8 +78,10 @@ def cut_splits(dataset: Dataset, twins: Twins, settings: DataSettings, cut: Cut)
     """An earlier run's `cut` is reused, so that adding or removing images cannot put its training images in val."""
     if dataset.members:
         for member in dataset.members:
+            others = (other.all_records() for other in dataset.members if other is not member)
+            shared = {twins.near[record.path] for records in others for record in records}
             with contextlib.suppress(UserError):  # a set that is too small to split only trains
-                _cut_missing(member, twins, settings, cut)
+                _cut_missing(member, twins, settings, cut, shared)
         gather_splits(dataset)
     else:
         _cut_missing(dataset, twins, settings, cut)
@@ -88,7 +90,8 @@ def cut_splits(dataset: Dataset, twins: Twins, settings: DataSettings, cut: Cut)
     dataset.splits = {name: dataset.splits[name] for name in SPLITS if name in dataset.splits}
 
 
-def _cut_missing(dataset: Dataset, twins: Twins, settings: DataSettings, cut: Cut) -> None:
+def _cut_missing(dataset: Dataset, twins: Twins, settings: DataSettings, cut: Cut, shared: Container[int] = ()) -> None:
+    """The `shared` families reach into another set, so they stay in training."""
     earlier = held_out_before(dataset, twins, cut)
     # A set that comes with a validation split keeps all its training images; so does a run that validates elsewhere.
     complete = "val" in dataset.splits or "train" not in dataset.splits or settings.validate_on == "train"
@@ -97,9 +100,12 @@ def _cut_missing(dataset: Dataset, twins: Twins, settings: DataSettings, cut: Cu
         shares.pop("val", None)
     total = len(dataset.splits.get("train", []))
     for name in dict.fromkeys([*earlier, *shares]):
-        chosen = earlier.get(name) or _choose(dataset.splits["train"], twins, shares[name] * total, settings.split_seed)
-        if not chosen and not settings.group:
-            chosen = _last_by_name(dataset.splits["train"], twins, shares[name] * total)
+        pool = [record for record in dataset.splits["train"] if twins.near[record.path] not in shared]
+        chosen = earlier.get(name)
+        if pool and not chosen:
+            chosen = _choose(pool, twins, shares[name] * total, settings.split_seed)
+        if pool and not chosen and not settings.group:
+            chosen = _last_by_name(pool, twins, shares[name] * total)
         if not chosen:
             raise UserError(
                 f"Cannot cut a {name} split from {dataset.root}: it has too few distinct images or groups with boxes. "
@@ -110,22 +116,29 @@ def _cut_missing(dataset: Dataset, twins: Twins, settings: DataSettings, cut: Cu
         dataset.cut[name] = sorted(twins.exact[record.path] for record in chosen)
 
 
-def read_backgrounds(folder: Path, dataset: Dataset) -> list[Record]:
-    """The folder's images, but for those that the data set has already: they may be held out, or have labels."""
+def read_backgrounds(folder: Path, dataset: Dataset, known_twins: Twins | None = None) -> list[Record]:
+    """The folder's images, but for those that the data set has already: they may be held out, or have labels.
+
+    `known_twins` gets to know them, so that a checkpoint can remember or recognise them.
+    """
     paths = images_among(list_files(folder))
     if not paths:
         raise UserError(f"There are no images in the folder {folder}.")
     good = [Record.of(path, read_header(path).size) for path in paths]
     known = [record for records in dataset.splits.values() for record in records]
     together = dataclasses.replace(dataset, splits={"train": known, "val": good})
-    twins = Twins.find(together, within_train=False).earlier_twins(together, "val")
+    all_twins = Twins.find(together, within_train=False)
+    twins = all_twins.earlier_twins(together, "val")
     refuse_if_broken(dataset)
     copies = [(record, twin) for record, twin in zip(good, twins) if twin]
     if copies:
         example = f"{copies[0][0].path.name} shows {dataset.name_of(copies[0][1])}"
         share = f"{len(copies)} of the {len(good)} images in {folder}"
         warnings.warn(f"{share} are left out, since the data set has them: {example}.", stacklevel=1)
-    return [record for record, twin in zip(good, twins) if not twin]
+    new = [record for record, twin in zip(good, twins) if not twin]
+    if known_twins:
+        known_twins.adopt(all_twins, new)
+    return new
 
 
 def classes_absent_from(dataset: Dataset, split: str) -> list[Problem]:

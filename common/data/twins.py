@@ -54,9 +54,17 @@ class Twins:
         return leaked | self.recognise(dataset.split(split), trained_on)
 
     def recognise(self, records: Sequence[Record], trained_on: np.ndarray | None) -> np.ndarray:
-        if trained_on is None:
+        if trained_on is None or not records:
             return np.zeros(len(records), bool)
         return memory.recognise(self._imprints(records), trained_on)
+
+    def adopt(self, other: "Twins", records: Sequence[Record]) -> None:
+        """Get to know images from outside the data set, in families of their own."""
+        first_free = max(self.near.values()) + 1
+        for path in (record.path for record in records):
+            self.near[path] = first_free + other.near[path]
+            self.exact[path] = other.exact[path]
+            self.imprints[path] = other.imprints[path]
 
     def remember(self, records: Sequence[Record]) -> np.ndarray:
         return memory.remember(self._imprints(records), np.array([self.near[record.path] for record in records]))

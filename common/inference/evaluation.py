@@ -6,6 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from common.data.coco_files import read_results, write_labels, write_results
 from common.data.records import Dataset, Detections, Record, match_classes
 from common.errors import UserError
@@ -66,18 +68,19 @@ def evaluate(
         raise UserError("--calibrate needs a checkpoint in --weights. Export it again afterwards.")
     require_threshold(threshold)
     wished = {key: settings.pop(key) for key in names_of(Wishes) if key in settings}
-    if wished and (detections or threshold is not None):
-        raise UserError(f"{min(wished)} chooses a model's thresholds: give it with --weights, and without --threshold.")
+    if wished and detections:
+        raise UserError(f"{min(wished)} chooses a model's thresholds: give it with --weights.")
     if detections:
         return _evaluate_results(Path(detections), data, override(Experiment(), settings), split, good, threshold)
 
     assert weights is not None
     weights = Path(weights)
     grouping = {"group": settings.pop("group")} if "group" in settings else {}
+    if (wished or calibrate) and threshold is None:
+        settings.setdefault("precision", "fp32")  # in which `predict` settles close calls
     network, checkpoint, batch_size = open_network(weights, experiment, settings)
     predictor = Predictor(network, checkpoint.description, batch_size)
-    is_overruled = wished or threshold is not None
-    wishes = override(Wishes(), wished) if is_overruled else checkpoint.data.wishes
+    wishes = override(Wishes(), wished) if wished else checkpoint.data.wishes
     data = own_data(weights, checkpoint) if data is None else data
     opened = open_split(data, override(checkpoint.data, grouping), split, good, checkpoint)
     make_room(predictor, opened.records, settings)
@@ -91,7 +94,7 @@ def evaluate(
     if opened.val_is_out_of_fold and (chooses_anew or opened.name == "val"):
         scorer.take_out_of_fold(weights, experiment, settings)
     if chooses_anew:
-        scorer.choose_thresholds()
+        scorer.choose_thresholds()  # on val, whichever split is scored
     elif threshold is not None:
         predictor.thresholds = predictor.for_all_classes(threshold)
     evaluation = scorer.evaluation()
@@ -116,13 +119,15 @@ class Scorer:
         checkpoints = fold_checkpoints(weights, len(self.dataset.folds))
         self.on_val = detect_out_of_fold(checkpoints, self.dataset, experiment, settings)
         if self.split.name == "val":
-            self.split = self.split._replace(leaked=leaked_out_of_fold(checkpoints, self.dataset, self.split.twins))
+            in_a_fold = np.array([record in self.on_val for record in self.split.records])
+            leaked = leaked_out_of_fold(checkpoints, self.dataset, self.split.twins)
+            self.split = self.split._replace(leaked=np.where(in_a_fold, leaked, self.split.leaked))
 
-    def choose_thresholds(self) -> None:
-        """Always on val, whichever split is scored. Going by boxes, a class that it lacks keeps its own."""
-        records = self.dataset.split("val")
+    def choose_thresholds(self, split: str = "val") -> None:
+        """Going by boxes, a class that the split lacks keeps its own."""
+        records = self.dataset.split(split)
         by_part = goes_by_part(records, self.wishes)
-        detections = self._detections("val")
+        detections = self._detections(split)
         matches = match(records, detections, len(self.dataset.classes))
         chosen = choose_thresholds(records, detections, matches, self.wishes)
         for label, index in enumerate(match_classes(self.predictor.classes, self.dataset.classes)):

@@ -14,9 +14,11 @@ from common.files import write_atomically
 from common.inference.agreement import Agreement, compare_verdicts
 from common.inference.loading import with_settings
 from common.inference.network import Decoded
-from common.inference.onnx import as_input, metadata_of, network_of, require_onnx, start_session, trace
+from common.inference.onnx import EndToEnd, as_input, metadata_of, network_of, require_onnx, start_session, trace
+from common.inference.predictor import Predictor
 from common.store.blueprint import Supplied
 from common.store.checkpoint import load_checkpoint
+from common.store.description import Description
 
 TOLERANCE = 0.005  # in score, and in a box's coordinates as a share of the image
 
@@ -53,7 +55,8 @@ def export(
     if end_to_end:
         from common.inference.end_to_end import graph
 
-        proto = graph.end_to_end(proto, checkpoint.description)
+        network, proto = proto, graph.end_to_end(proto, checkpoint.description)
+        _check_end_to_end(proto, network, checkpoint.description)
     for key, value in metadata_of(checkpoint).items():
         proto.metadata_props.add(key=key, value=value)
     write_atomically(path, proto.SerializeToString())
@@ -79,6 +82,19 @@ def _checked_network(decoded: Decoded, size: tuple[int, int]) -> tuple[Any, floa
             "Train it for longer, or with a lower lr."
         )
     raise UserError(f"{cause} Upgrade both.")
+
+
+def _check_end_to_end(whole: Any, network: Any, description: Description) -> None:
+    """Against `Predictor` round the same network, by how far each panel's best detection passes its threshold."""
+    panels = list(_panels((2 * description.preprocessing.size[0] // 3, description.preprocessing.size[1] + 50)).numpy())
+    thresholds = np.array(description.thresholds)
+    margins = []
+    for proto, run in ((whole, EndToEnd), (network, network_of)):
+        predictor = Predictor(run(start_session(proto.SerializeToString())), description, batch_size=1)
+        found = [prediction.detections for prediction in predictor(panels, colour="rgb")]
+        margins.append([(each.scores - thresholds[each.labels]).max(initial=0) for each in found])
+    if not np.allclose(margins[0], margins[1], atol=10 * TOLERANCE):
+        raise UserError("The end-to-end graph differs from predict, so nothing was written. Upgrade onnxruntime.")
 
 
 @torch.no_grad()

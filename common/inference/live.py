@@ -11,7 +11,7 @@ import numpy as np
 
 from common.errors import UserError
 
-ADDRESS = re.compile(r"([a-z][a-z0-9+]+://)(?:.*@)?([^?#]*).*", re.IGNORECASE | re.DOTALL)
+ADDRESS = re.compile(r"(?P<scheme>[a-z][a-z0-9+]+://)(?P<host>[^/?#]*)(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
 PATIENCE_MS = 10_000  # for a stream to open, and for each of its frames
 
 
@@ -29,9 +29,13 @@ def is_live(source: Any) -> bool:
 
 
 def public_name(source: str | int) -> str:
-    """An address may hold a password or a token, which must reach no output."""
+    """Only the host: any other part of an address may hold a password, which must reach no output."""
     address = ADDRESS.fullmatch(str(source))
-    return "".join(address.groups()) if address else f"camera {source}"
+    if not address:
+        return f"camera {source}"
+    host = address["host"].rpartition("@")[2]
+    may_be_a_password = "@" in address["rest"] or not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?", host)
+    return "stream" if may_be_a_password else address["scheme"] + host
 
 
 def open_capture(source: str | int) -> Any:
@@ -51,13 +55,9 @@ def newest_frames(source: str | int) -> Iterator[LiveFrame]:
         while True:
             number, pixels = grabber.newer_than(taken)
             if pixels is None:
-                raise SourceEnded(f"{public_name(source)} stopped after {taken + 1} frames.")
+                raise UserError(f"{public_name(source)} stopped after {taken + 1} frames.")
             yield LiveFrame(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), number, dropped=number - taken - 1)
             taken = number
-
-
-class SourceEnded(UserError):
-    pass
 
 
 class _Grabber(threading.Thread):

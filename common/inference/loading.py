@@ -1,6 +1,7 @@
 """Opening a file of weights for inference, whether it is a checkpoint or an export, with the user's settings."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from common.settings import Postprocessing, Preprocessing, RuntimeSettings, Wish
 from common.store.blueprint import Supplied
 from common.store.checkpoint import Checkpoint, load_checkpoint
 from common.values import as_word
+
+AWAITS_FOLDS = "This model has no thresholds yet, since its folds have not finished. Go on with train --resume."
 
 
 @dataclasses.dataclass(kw_only=True, frozen=True)
@@ -29,6 +32,8 @@ class InferenceSettings(RuntimeSettings, Postprocessing, Preprocessing):
 
 def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> tuple[Checkpoint, InferenceSettings]:
     """The checkpoint as the changes describe it. One that would do nothing is refused rather than ignored."""
+    if checkpoint.awaits_folds:
+        warnings.warn(AWAITS_FOLDS, stacklevel=1)
     description = checkpoint.description
     changeable = names_of(InferenceSettings)
     trained = checkpoint.recipe.settings if checkpoint.recipe else {}

@@ -56,7 +56,7 @@ def metadata_of(checkpoint: Checkpoint) -> dict[str, str]:
     assert checkpoint.description.model is not None
     description["model"] = checkpoint.description.model.public().to_stored()
     splits = {"split_seed": data.split_seed, "validate_on": data.validate_on, "cut": checkpoint.cut}
-    metadata = {"format_version": FORMAT_VERSION, **description, "splits": splits}
+    metadata = {"format_version": FORMAT_VERSION, **description, "splits": splits, "wishes": values_of(data.wishes)}
     return {key: json.dumps(value) for key, value in metadata.items()}
 
 
@@ -69,7 +69,7 @@ def open_onnx(path: Path) -> tuple[Network | EndToEnd, Checkpoint]:
         stored = upgrade(metadata, "export", path)
         description = Description.from_stored(stored)
         splits = stored["splits"]
-        data = DataSettings(split_seed=splits["split_seed"], validate_on=splits["validate_on"])
+        data = DataSettings(split_seed=splits["split_seed"], validate_on=splits["validate_on"], **stored["wishes"])
     except UserError:
         raise
     except Exception as error:  # the runtime has an exception class for each way in which a file can be bad

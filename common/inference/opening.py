@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.data.folds import folds_in, was_folded
+from common.data.folds import folded_digests, was_folded
 from common.data.records import Dataset, Record
 from common.data.splits import cut_splits, held_out_before, read_backgrounds, read_checked
 from common.data.twins import Twins
@@ -72,13 +72,13 @@ def open_split(
         dataset = pooled(dataset)
     leaked = twins.leaked(dataset, split, checkpoint.trained_on if checkpoint else None)
     if not dataset.folds:  # an export has no memory of its training images but this
-        folded = {digest for fold in folds_in(cut) for digest in fold}
+        folded = folded_digests(cut)
         leaked |= [twins.exact[record.path] in folded for record in dataset.split(split)]
 
     if good:
-        good_parts = read_backgrounds(require_path(good, "folder"), dataset)
+        good_parts = read_backgrounds(require_path(good, "folder"), dataset, twins)
         for record in good_parts:
             record.image_id = str(record.path)
         dataset.splits[split] = dataset.split(split) + good_parts
-        leaked = np.concatenate([leaked, np.zeros(len(good_parts), bool)])
+        leaked = np.concatenate([leaked, twins.recognise(good_parts, checkpoint.trained_on if checkpoint else None)])
     return Split(dataset, twins, split, leaked, out_of_fold)

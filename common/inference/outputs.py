@@ -15,7 +15,6 @@ import numpy as np
 
 from common.data.images import encode_annotated, map_ahead
 from common.files import open_atomically, write_atomically
-from common.inference.live import SourceEnded
 from common.inference.predictor import Prediction, Predictor
 from common.inference.prelabels import CocoLabels, copy_image, write_labelme
 from common.inference.videos import VideoWriter
@@ -49,16 +48,16 @@ def write_predictions(
     out: Path,
     formats: Collection[str],
     predictor: Predictor,
-    ahead: int = 4,
+    live: bool = False,
 ) -> Generator[Prediction, None, None]:
     """Passes the predictions on. A file is whole or absent: after an interrupt, the listings hold what was done."""
     write_own_files = functools.partial(_write_own_files, names=names, out=out, formats=formats)
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as current_video:
-        listings = [stack.enter_context(listing(out)) for kind, listing in LISTINGS.items() if kind in formats]
+        listings = [stack.enter_context(listing(out, live)) for kind, listing in LISTINGS.items() if kind in formats]
         coco = CocoLabels(predictor.classes)
         if "coco" in formats:
             stack.callback(coco.write, out / "coco")
-        for prediction, picture, coco_image in map_ahead(write_own_files, predictions, ahead):
+        for prediction, picture, coco_image in map_ahead(write_own_files, predictions, 1 if live else 4):
             entry = _entry(prediction, predictor.category_ids)
             for add in listings:
                 add(entry)
@@ -94,6 +93,22 @@ def _write_own_files(prediction: Prediction, names: dict[Path, Path], out: Path,
 
 
 @contextlib.contextmanager
+def _growing_listing(path: Path, start: str, ending: str) -> Iterator[Callable[[str], object]]:
+    """A camera's frames cannot be had again, so each verdict is in the file at once, whatever happens later."""
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+
+        def write(text: str) -> None:
+            file.write(text)
+            file.flush()
+
+        write(start)
+        try:
+            yield write
+        finally:
+            write(ending)
+
+
+@contextlib.contextmanager
 def _listing(path: Path, start: str, ending: str) -> Iterator[Callable[[str], object]]:
     """An interrupt keeps it, properly ended. A failure to write, here or elsewhere, leaves none."""
     interrupt: BaseException | None = None
@@ -105,7 +120,7 @@ def _listing(path: Path, start: str, ending: str) -> Iterator[Callable[[str], ob
         write(start)
         try:
             yield write
-        except (KeyboardInterrupt, GeneratorExit, SourceEnded) as error:
+        except (KeyboardInterrupt, GeneratorExit) as error:
             interrupt = error
         write(ending)
     if interrupt:
@@ -113,16 +128,16 @@ def _listing(path: Path, start: str, ending: str) -> Iterator[Callable[[str], ob
 
 
 @contextlib.contextmanager
-def _json_listing(out: Path) -> Iterator[Callable[[Entry], object]]:
+def _json_listing(out: Path, live: bool) -> Iterator[Callable[[Entry], object]]:
     separators = itertools.chain(["\n"], itertools.repeat(",\n"))
-    with _listing(out / "predictions.json", "[", "\n]\n") as write:
+    with (_growing_listing if live else _listing)(out / "predictions.json", "[", "\n]\n") as write:
         yield lambda entry: write(next(separators) + json.dumps(entry, ensure_ascii=False))
 
 
 @contextlib.contextmanager
-def _csv_listing(out: Path) -> Iterator[Callable[[Entry], object]]:
+def _csv_listing(out: Path, live: bool) -> Iterator[Callable[[Entry], object]]:
     heading = "\ufefffile,frame,class,score,x0,y0,x1,y1,error,verdict\r\n"  # the mark makes Excel read it as UTF-8
-    with _listing(out / "predictions.csv", heading, "") as write:
+    with (_growing_listing if live else _listing)(out / "predictions.csv", heading, "") as write:
         sheet = csv.writer(types.SimpleNamespace(write=write))
         yield lambda entry: sheet.writerows(_csv_rows(entry))
 

@@ -23,7 +23,7 @@ def write_label_errors(folder: Path, evaluation: Evaluation) -> Path:
     write_atomically(folder / "label-errors.csv", csv_table([HEADING, *rows]))
 
     parts = [html.element("p", f"These are a model's opinions: mend only what you agree with. {LEGEND}")]
-    if evaluation.metrics["split"] == "train" or evaluation.metrics["leaked"]:
+    if evaluation.metrics["leaked"]:
         note = "The model trained on images here, and may have learnt their errors. A run with folds=5 finds more."
         parts.append(html.element("p", note, "note"))
     pictures = (_picture(rank, suspect, evaluation) for rank, suspect in enumerate(suspects[:SHOWN], 1))

@@ -22,6 +22,8 @@ def judge(report: dict[str, Any], wishes: Wishes) -> Verdict:
     findings = [_caught(parts), _falsely_rejected(parts)]
     if not parts["good_parts"]:
         findings.reverse()
+    if report["split"] == "val":
+        findings.append("These validation parts also choose the thresholds, so new parts may fare a little worse.")
     if report["leaked"]:
         findings.append(
             f"{report['leaked']} of these parts, or near-copies of them, were trained on, which flatters it."
@@ -33,6 +35,9 @@ def judge(report: dict[str, Any], wishes: Wishes) -> Verdict:
         wish = f"at least {_percent(wishes.min_caught)} caught"
         findings.append(_support(wish, 1 - wishes.min_caught, _escape_errors(parts), "defective"))
     standing, headline = _headline(parts, wishes)
+    if standing == "unsure" and wishes.min_caught is None and wishes.max_false_rejects is None:
+        needed = f"{parts_needed(TOLERABLE)} parts of each kind without an error, or more with some"
+        findings.append(f"To show that it errs on under {_percent(TOLERABLE)} takes {needed}.")
     if standing == "good" and report["leaked"]:
         return Verdict("unsure", "Promising, but it has seen some of these parts before.", findings)
     return Verdict(standing, headline, findings)
@@ -70,7 +75,7 @@ def next_steps(report: dict[str, Any], wishes: Wishes) -> list[str]:
     weakest = min(scored, key=lambda name: scored[name], default=None)
     if weakest is not None and scored[weakest] < WEAK_CLASS:
         steps.append(f"It is weakest at {weakest}. Label more of those, or train for longer (minutes=60 with fast.py).")
-    if report["split"] == "val" and not report["out_of_fold"]:
+    if report["split"] == "val":
         steps.append("Confirm it on parts that had no say in its threshold: evaluate --split test, or --data NEW.")
     return steps or ["Try it on the line beside your present inspection: export --end-to-end."]
 

@@ -22,9 +22,7 @@ def choose_thresholds(
     records: Sequence[Record], detections: Sequence[Detections], matches: list[ClassMatches], wishes: Wishes
 ) -> list[float]:
     if goes_by_part(records, wishes):
-        scales = class_scales(records, detections, len(matches))
-        threshold = threshold_by_part(Parts.of(records, detections, scales), wishes)
-        return (threshold * scales).clip(max=1).tolist()
+        return _thresholds_by_part(records, detections, len(matches), wishes)
     return thresholds_by_box(matches, wishes.required_recall)
 
 
@@ -38,17 +36,23 @@ def goes_by_part(records: Sequence[Record], wishes: Wishes) -> bool:
     return has_good_parts and wishes.threshold_by == "part" and not wishes.required_recall
 
 
-def class_scales(records: Sequence[Record], detections: Sequence[Detections], classes: int) -> np.ndarray:
+def _thresholds_by_part(
+    records: Sequence[Record], detections: Sequence[Detections], classes: int, wishes: Wishes
+) -> list[float]:
     """A class that good parts are often taken for needs a higher threshold, which must not blind the others.
 
-    Only these ratios differ by class. A few dozen parts could not settle a free threshold for each.
+    So the classes keep fixed ratios. A few dozen parts could not settle a free threshold for each.
     """
     on_good_parts = [found for record, found in zip(records, detections) if not len(record.labels)]
     highest = np.zeros(classes)
     if len(on_good_parts) >= GOOD_PARTS_FOR_SCALES:
         for found in on_good_parts:
             np.maximum.at(highest, found.labels, found.scores)
-    return (highest + QUIET) / (highest.min() + QUIET)
+    clear_of_good_parts = highest + QUIET
+    scales = clear_of_good_parts / clear_of_good_parts.min()
+    threshold = threshold_by_part(Parts.of(records, detections, scales), wishes)
+    # Once a class is clear of the good parts, a higher threshold could only lose defects.
+    return np.minimum(threshold * scales, clear_of_good_parts.clip(threshold, 1)).tolist()
 
 
 def threshold_by_part(parts: Parts, wishes: Wishes) -> float:

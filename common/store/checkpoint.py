@@ -40,6 +40,11 @@ class Checkpoint:
         """What it was trained on, if that is known."""
         return extract(DataSettings, self.recipe.settings) if self.recipe else DataSettings()
 
+    @property
+    def awaits_folds(self) -> bool:
+        """Whether it is a final model that has yet to get its thresholds from them."""
+        return self.data.is_final_of_folds and "folds" not in self.metrics
+
     def architecture(self, supplied: Supplied = None) -> Architecture:
         assert self.description.model is not None
         return self.description.model.architecture(supplied)

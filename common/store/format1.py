@@ -56,7 +56,8 @@ def config(stored: Stored) -> Stored:
 
 
 def export(stored: Stored) -> Stored:
-    return stored | {"model": None, "max_detections": 300, "half_turn": False}
+    wishes = {"max_false_rejects": None, "min_caught": None, "required_recall": 0.0, "threshold_by": "box"}
+    return stored | {"model": None, "max_detections": 300, "half_turn": False, "wishes": wishes}
 
 
 def checkpoint(stored: Stored) -> Stored:

@@ -95,6 +95,8 @@ def compare(
     data_settings = first.data if first else override(Experiment(), settings)
     dataset, twins = open_dataset(_data_of(runs, data), data_settings, first.cut if first else None)
     split = split or ("test" if "test" in dataset.splits else "val")
+    for run in runs:
+        _require_same_cut(run, dataset, split)
     out_of_fold = bool(dataset.folds) and split == "val"
     if out_of_fold:
         dataset = pooled(dataset)
@@ -135,18 +137,26 @@ def compare(
     return Comparison(entries, notes, resamples)
 
 
+def _require_same_cut(run: Run, dataset: Dataset, split: str) -> None:
+    checkpoint = load_checkpoint(run.best)
+    has_folds = bool(dataset.folds or checkpoint.data.folds)
+    names = ["test"] if has_folds and split == "test" else [*checkpoint.cut, *dataset.cut]
+    if any(checkpoint.cut.get(name) != dataset.cut.get(name) for name in names):
+        raise UserError(f"{run.folder} held out other images than the first run did, so they cannot be compared.")
+
+
 def _add_runs(
     entry: Entry, runs: list[Run], dataset: Dataset, split: str, supplied: Supplied, changes: dict[str, Any]
 ) -> None:
     """Those of one seed: a run, or its folds. On val, the folds together make one set of detections."""
     if not (dataset.folds and split == "val"):
         for run in runs:
-            entry.detections.append(_detect(entry, run, dataset, split, dataset.split(split), supplied, changes))
+            entry.detections.append(_detect(entry, run, dataset, dataset.split(split), supplied, changes))
         return
     found: dict[Record, Detections] = {}
     for run in runs:
         fold = dataset.folds[run.data.held_out_fold - 1]
-        found |= zip(fold, _detect(entry, run, dataset, split, fold, supplied, changes))
+        found |= zip(fold, _detect(entry, run, dataset, fold, supplied, changes))
     if len(runs) < len(dataset.folds):
         raise UserError(f"Beside {runs[0].folder}, some folds are missing. Name their whole run, once it has finished.")
     entry.detections.append([found[record] for record in dataset.split(split)])
@@ -156,17 +166,12 @@ def _detect(
     entry: Entry,
     run: Run,
     dataset: Dataset,
-    split: str,
     records: list[Record],
     supplied: Supplied,
     changes: dict[str, Any],
 ) -> list[Detections]:
     """With the run's best checkpoint. The first of a row is also timed."""
     network, checkpoint, batch_size = open_network(run.best, supplied, changes)
-    has_folds = bool(dataset.folds or checkpoint.data.folds)
-    names = ["test"] if has_folds and split == "test" else [*checkpoint.cut, *dataset.cut]
-    if any(checkpoint.cut.get(name) != dataset.cut.get(name) for name in names):
-        raise UserError(f"{run.folder} held out other images than the first run did, so they cannot be compared.")
     assert not isinstance(network, EndToEnd)
     if not entry.costs:
         _, settings = with_settings(checkpoint, changes)

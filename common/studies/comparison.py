@@ -45,6 +45,7 @@ def recipe(config: Config) -> dict[str, Any]:
     """What must be equal in runs that form a row. Code counts too: two files of one name may hold different ideas."""
     settings = {key: value for key, value in config.recipe.settings.items() if key not in NOT_OF_THE_RECIPE}
     code = config.recipe.source.get("digest", "")[:6]
+    settings["more_data"] = [Path(source).name for source in config.recipe.settings["more_data"]]
     return settings | {"weights": Path(config.weights).name, "class": config.recipe.class_name, "code": code}
 
 

@@ -1,6 +1,7 @@
 """The end of a run: scoring best.pt on the split that chose it, or out of fold, and writing the report."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from common import ranks
 from common.experiment import Experiment
 from common.inference.evaluation import Evaluation, Scorer, calibrated, warn_of_missed_recall
+from common.inference.loading import AWAITS_FOLDS
 from common.inference.opening import Split
 from common.inference.out_of_fold import fold_folder, pooled
 from common.inference.predictor import Predictor
@@ -30,14 +32,23 @@ def conclude(run: Run, request: Request, data: TrainingData, runtime: Runtime, s
     experiment = request.experiment
     share = experiment.batch_size // ranks.world_size()
     machine = {"device": str(runtime.device), "precision": runtime.precision, "cuda_graphs": False, "batch_size": share}
-    predictor = Predictor.load(run.best, experiment, **machine)
+    has_a_wish = experiment.max_false_rejects is not None or experiment.min_caught is not None
+    if has_a_wish:
+        machine["precision"] = "fp32"  # in which `predict` settles the close calls that a wish hangs on
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", AWAITS_FOLDS)
+        predictor = Predictor.load(run.best, experiment, **machine)
     if experiment.is_final_of_folds:
         evaluation = _calibrate_out_of_fold(run, predictor, data, experiment, machine)
         history = Run(fold_folder(run.folder, 1)).history
         notes = ["The threshold was chosen on these parts. The training curves are the first fold's."]
     else:
         split = Split(data.dataset, data.twins, experiment.validate_on, data.leaked)
-        evaluation = Scorer(predictor, split, experiment.wishes).evaluation()
+        scorer = Scorer(predictor, split, experiment.wishes)
+        if has_a_wish:
+            scorer.choose_thresholds(experiment.validate_on)
+            calibrated(load_checkpoint(run.best), predictor.thresholds, experiment.wishes).save(run.best)
+        evaluation = scorer.evaluation()
         history = run.history
         notes = ["The checkpoint and its thresholds were chosen on this split, so its scores are a little optimistic."]
     if request.demo:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from common.data.records import Record, match_classes
 from common.errors import UserError
 from common.experiment import Experiment
@@ -18,6 +20,7 @@ from common.text import percent
 from common.training.inputs import TrainingData
 
 NOTABLE_LOSS = 0.05  # of AP50
+EARLIER = "its earlier data"
 
 
 class Change(NamedTuple):
@@ -31,22 +34,19 @@ class Change(NamedTuple):
 def changes_since(
     start: Path, tuned: Predictor, data: TrainingData, experiment: Experiment, machine: dict[str, Any]
 ) -> list[Change]:
-    """On this run's validation images, and on the earlier model's if those are elsewhere. Neither trained on them."""
+    """On this run's validation images, and on the earlier model's if those are elsewhere."""
     checkpoint = load_checkpoint(start)
     if max(match_classes(checkpoint.description.classes, tuned.classes)) < 0:
         return []  # it was a start for another task
     earlier = Predictor.load(start, experiment, **machine)
     seen = data.leaked | data.twins.recognise(data.validation, checkpoint.trained_on)
-    unseen = [record for record, was_seen in zip(data.validation, seen) if not was_seen]
-    changes = _changes("this data", unseen, data.dataset.classes, earlier, tuned)
+    changes = _changes("this data", data.validation, seen, data.dataset.classes, earlier, tuned)
 
     sources = own_data(start, checkpoint)
     if not set(sources) <= set(experiment.sources) and all(source.exists() for source in sources):
         former = open_split(sources, checkpoint.data, checkpoint=checkpoint)
-        if not former.val_is_out_of_fold:
-            seen = former.leaked | former.twins.recognise(former.records, data.trained_on)
-            unseen = [record for record, was_seen in zip(former.records, seen) if not was_seen]
-            changes += _changes("its earlier data", unseen, former.dataset.classes, earlier, tuned)
+        seen = former.leaked | former.twins.recognise(former.records, data.trained_on)
+        changes += _changes(EARLIER, former.records, seen, former.dataset.classes, earlier, tuned)
     return changes
 
 
@@ -62,7 +62,7 @@ def compare_with_start(
     for change in changes:
         if change.before is not None and change.before - (change.after or 0) >= NOTABLE_LOSS:
             fall = f"fell from {percent(change.before)} to {percent(change.after or 0)} AP50 on {change.where}"
-            cure = "" if change.where == "this data" else " To keep it, train on both: --data OLD --data NEW."
+            cure = " To keep it, train on both: --data OLD --data NEW." if change.where.startswith(EARLIER) else ""
             warnings.warn(f"{change.name} {fall}.{cure}", stacklevel=1)
     return changes
 
@@ -75,9 +75,14 @@ def change_rows(changes: Sequence[Change]) -> list[tuple[Any, ...]]:
     return rows
 
 
-def _changes(where: str, records: list[Record], classes: list[str], *predictors: Predictor) -> list[Change]:
-    if not records:
-        return []
+def _changes(
+    where: str, records: list[Record], seen: np.ndarray, classes: list[str], *predictors: Predictor
+) -> list[Change]:
+    """On the images that neither model has `seen`. After folds there are none, but a loss still shows on the others."""
+    if seen.all():
+        where += " (trained on)"
+    else:
+        records = [record for record, was_seen in zip(records, seen) if not was_seen]
     scores = []
     for predictor in predictors:
         matches = match(records, detect_under(classes, predictor, records), len(classes))

@@ -47,10 +47,13 @@ class TrainingData:
         for split in dict.fromkeys(("train", settings.validate_on)):
             if not any((~record.crowd).any() for record in dataset.split(split)):
                 raise UserError(f"The {split} split of {dataset.root} has no boxes. check_data shows what was found.")
-        goes_by_part(dataset.split(settings.validate_on), settings)  # to refuse an impossible wish before training
-        training = training_records(dataset, settings)
-        leaked = twins.leaked(dataset, settings.validate_on)
-        trained_on = twins.remember(dataset.split("train"))
+        chooses_thresholds = "train" if settings.is_final_of_folds else settings.validate_on
+        goes_by_part(dataset.split(chooses_thresholds), settings)  # to refuse an impossible wish before training
+        training = training_records(dataset, settings, twins)
+        leaked = twins.leaked(dataset, settings.validate_on, earlier.trained_on if earlier else None)
+        if settings.validate_on == "train":
+            leaked[:] = False  # that is by design, and no other scores could be shown
+        trained_on = twins.remember(training)
         if earlier and earlier.trained_on is not None:
             trained_on = np.unique(np.concatenate([earlier.trained_on, trained_on]), axis=0)
         return cls(dataset, twins, training, dataset.split(settings.validate_on), leaked, trained_on)
@@ -62,8 +65,8 @@ class TrainingData:
         return digest.hexdigest()
 
 
-def training_records(dataset: Dataset, settings: DataSettings) -> list[Record]:
-    backgrounds = read_backgrounds(Path(settings.backgrounds), dataset) if settings.backgrounds else []
+def training_records(dataset: Dataset, settings: DataSettings, twins: Twins | None = None) -> list[Record]:
+    backgrounds = read_backgrounds(Path(settings.backgrounds), dataset, twins) if settings.backgrounds else []
     return [*dataset.split("train"), *backgrounds]
 
 

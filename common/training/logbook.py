@@ -94,6 +94,8 @@ class Logbook:
             self.description = dataclasses.replace(self.description, thresholds=thresholds)
         if self.board is None:
             return
+        if self.experiment.is_final_of_folds:
+            self.run.report.unlink(missing_ok=True)  # of a run that is being extended: it says that the folds are done
         checkpoint = self._checkpoint(line)
         # A fold's images must not choose the model that they are to judge, so there the latest is kept.
         is_best = bool(self.experiment.folds) or fitness(line) > self.best_fitness

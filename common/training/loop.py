@@ -43,7 +43,8 @@ def fit(experiment: Experiment, learner: Learner, batches: Batches, data: Traini
         if epoch == first_epoch:  # if validation is going to fail, it is now, and it must not cost the epoch
             logbook.save_unvalidated(line)
 
-        metrics, thresholds = validate(learner, data, logbook, batches.share, experiment.wishes)
+        wishes = Wishes() if experiment.is_final_of_folds else experiment.wishes  # which waits for its folds
+        metrics, thresholds = validate(learner, data, logbook, batches.share, wishes)
         line = line | metrics | {"seconds": time.perf_counter() - started}
         logbook.save_epoch(line, thresholds)
         if ranks.leads():

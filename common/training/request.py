@@ -14,7 +14,7 @@ from common.files import is_free, refuse_if_taken, require_path
 from common.inference.opening import Data, as_list
 from common.inference.out_of_fold import fold_folder
 from common.overrides import read_changes, values_of
-from common.settings import RuntimeSettings, names_of
+from common.settings import RuntimeSettings, Wishes, names_of
 from common.store.blueprint import Blueprint, file_of
 from common.store.checkpoint import load_checkpoint
 from common.store.experiment_files import find_file, load_experiment
@@ -109,6 +109,7 @@ def fold_requests(final: Request, run: Run) -> Iterator[Request]:
         fold = Run(fold_folder(run.folder, number))
         resumed = None if is_free(fold.folder) else fold
         request = final.with_settings(held_out_fold=number, data=final.experiment.data or str(run.demo_data.absolute()))
+        request = request.with_settings(**values_of(Wishes()))  # a wish is met on all the folds together
         yield dataclasses.replace(request, demo=False, out=fold.folder, resumed=resumed, cut=cut)
 
 

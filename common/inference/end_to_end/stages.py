@@ -10,6 +10,7 @@ from common.data.images import FILL
 from common.inference.seams import affinity, is_cut
 from common.settings import Preprocessing
 
+MOST_JOINED = 4000  # boxes, best first; the memory grows with their square
 JOINING_ROUNDS = 8  # each more than doubles the length of the chain of pieces that is joined
 
 
@@ -112,6 +113,7 @@ class Join(nn.Module):
 
     def forward(self, rows: Tensor, size: Tensor) -> Tensor:
         rows = _best_first(torch.cat([rows, -torch.ones(1, rows.shape[1])]))  # a blank row, so that none is empty
+        rows = rows.index_select(0, torch.arange(torch.sym_min(rows.shape[0], MOST_JOINED)))
         windows = rows[:, 6:]
         same_tile = (windows[:, None] == windows).all(2)
         pull = affinity(rows[:, None], windows[:, None], rows[None], windows[None]) * ~same_tile

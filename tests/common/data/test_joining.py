@@ -43,6 +43,13 @@ def test_a_copy_in_the_other_set_is_a_leak_and_a_tiny_set_only_trains(tmp_path):
         open_dataset([a, a], Experiment())
 
 
+def test_what_two_sets_share_is_not_cut_out_of_one(tmp_path):
+    a, b = one_piece(tmp_path / "a", "a\nb", range(20)), one_piece(tmp_path / "b", "a\nb", range(6, 26))
+    for seed in range(3):
+        joined, twins = open_dataset([a, b], Experiment(split_seed=seed))
+        assert len(joined.splits["val"]) == 4 and not twins.leaked(joined, "val").any()
+
+
 def test_fine_tuning_shows_what_it_cost_and_both_sets_can_train_together(trained, easy_data, tmp_path, capsys):
     new = write_synthetic(tmp_path / "new", {"train": 8, "val": 8}, (64, 72), (16, 32))
     make(new, {"data.yaml": "names: [dent, hole, crack]"})

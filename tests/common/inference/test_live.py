@@ -68,7 +68,7 @@ def test_a_stream_that_stops_is_an_error_keeps_its_results_and_hides_its_passwor
     entries = read_json(tmp_path / "predictions.json")
     dropped = sum(entry["dropped"] for entry in entries)
     assert len(entries) + dropped == 20 and f"not inspected: {dropped}." in printed.out
-    assert "rtsp://camera.invalid/line stopped after 20 frames" in printed.err
+    assert "rtsp://camera.invalid stopped after 20 frames" in printed.err
     kept = [int(path.stem) for path in sorted(tmp_path.glob("images/*.jpg"))]
     assert kept == [entry["frame"] for entry in entries if entry["verdict"] == "fail"]
     everything = str(printed) + "".join(path.read_text() for path in tmp_path.glob("predictions.*"))
@@ -86,4 +86,10 @@ def test_a_folder_named_like_a_camera_is_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "1").mkdir()
     assert [is_live(source) for source in ("0", "1", 1, SECRET, "a/b.jpg")] == [True, False, True, True, False]
-    assert public_name(SECRET) == "rtsp://camera.invalid/line"
+
+
+@pytest.mark.parametrize(
+    "rest", ["u:secret@h/a", "u:a/secret@h", "u:secret#1@h", "h/v?user=a@b.c&pwd=secret", "h:554/pwd=secret&ch=1.sdp"]
+)
+def test_no_password_is_part_of_a_name(rest):
+    assert public_name(f"rtsp://{rest}") in ("stream", "rtsp://h", "rtsp://h:554")

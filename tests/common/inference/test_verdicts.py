@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import cv2
 import numpy as np
@@ -14,7 +15,8 @@ from common.inference import Predictor, evaluate
 from common.reports.closeups import SIDE, closeup
 from common.reports.gradcam import grad_cam
 from common.store.checkpoint import load_checkpoint
-from tests.helpers import command, make, read_json, refusal
+from common.training import train
+from tests.helpers import command, make, photo, read_json, tiny
 
 
 def test_evaluate_and_every_output_of_predict_give_the_same_verdicts(trained, easy_data, tmp_path):
@@ -41,8 +43,20 @@ def test_a_wish_replaces_the_stored_one_and_is_kept(trained, tmp_path, capsys):
     assert "You asked for at most 0% false rejects" in capsys.readouterr().out
     evaluate(trained / "best.pt", threshold=0.4, calibrate=tmp_path / "own.pt")
     assert Predictor.load(tmp_path / "own.pt").thresholds == [0.4] * 3
-    words = ["--weights", trained / "best.pt", "min_caught=.9"]
-    assert "without --threshold" in refusal(capsys, "evaluate", *words, "--threshold", 0.3)
+    assert evaluate(tmp_path / "mild.pt", threshold=0.4).wishes == mild.wishes
+
+
+@pytest.mark.filterwarnings("ignore:.* fell from")
+def test_a_run_meets_its_wish_and_knows_its_backgrounds_and_what_its_start_trained_on(trained, easy_data, tmp_path):
+    data = shutil.copytree(easy_data, tmp_path / "data", ignore=shutil.ignore_patterns("train_00[2-9]*", "train_01*"))
+    for kind, suffix in (("images", "jpg"), ("labels", "txt")):
+        shutil.copy(easy_data / kind / f"train/train_0100.{suffix}", data / kind / "val")
+    good = make(tmp_path / "good", {f"{seed}.png": photo(seed) for seed in range(3)})
+    experiment = tiny("ppfs", "image_size=96", "epochs=1", "lr=1e-5", "warmup_bias_lr=0", "max_false_rejects=0")
+    run = train(experiment, data, out=tmp_path / "run", weights=trained / "best.pt", backgrounds=good)
+    metrics = evaluate(run.best).metrics
+    assert metrics["inspection"]["falsely_rejected"] == 0 and metrics["leaked"] == 1 and "unseen_map50" in run.metrics
+    assert evaluate(run.best, good=good).metrics["leaked"] == 4
 
 
 @pytest.mark.parametrize("kind", ["labelme", "coco"])

@@ -101,6 +101,12 @@ def test_a_class_that_alarms_often_does_not_blind_a_quiet_one():
     assert (inspection["caught"], inspection["falsely_rejected"]) == (1, 0)
 
 
+def test_a_class_that_validation_lacks_is_not_switched_off():
+    records, detections = line([0.9] * 10, [0.2] + [0.01] * 30)
+    detections[10].labels[:] = 1
+    assert max(choose_thresholds(records, detections, match(records, detections, 2), Wishes())) < 0.55
+
+
 def test_the_default_is_not_swayed_by_one_odd_part():
     assert chosen(np.linspace(0.3, 1, 100), [0.55]) < 0.3  # a good part that may only lack its label
     assert chosen([0.8] * 20 + [0.004], [0.001] * 3) > 0.3  # a defect that was all but missed

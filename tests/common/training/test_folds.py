@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import shutil
 
 import numpy as np
@@ -85,6 +86,9 @@ def test_an_interrupted_run_goes_on_with_its_folds(folded, tmp_path):
     shutil.rmtree(broken.folder / "folds/2")
     broken.report.unlink()
     assert not broken.finished
+    dataclasses.replace(load_checkpoint(broken.best), metrics={}).save(tmp_path / "early.pt")
+    with pytest.warns(UserWarning, match="no thresholds yet"):
+        Predictor.load(tmp_path / "early.pt")
     first_fold = (broken.folder / "folds/1/best.pt").stat().st_mtime_ns
     train(out=broken.folder, resume=True)
     assert broken.finished and (broken.folder / "folds/1/best.pt").stat().st_mtime_ns == first_fold

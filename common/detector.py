@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, device, nn
 
+from common.errors import UserError
+
 
 class Targets(NamedTuple):
     """A batch's labels, padded to its largest box count M (at least 1)."""
@@ -75,7 +77,7 @@ class Detector(nn.Module):
 
     def head_module(self) -> nn.Module:
         """The module whose first argument is the feature pyramid, where Grad-CAM listens."""
-        raise NotImplementedError
+        raise UserError(f"Grad-CAM needs a `head_module`, which {type(self).__name__} does not have.")
 
     def class_layers(self) -> list[nn.Module]:
         """The layers whose parameters have a row for each class, so that weights can be matched by class name."""

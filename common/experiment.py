@@ -68,7 +68,8 @@ class Architecture(Settings):
 class Experiment(
     RuntimeSettings, Optimisation, Augmentation, Postprocessing, Preprocessing, DataSettings, Architecture
 ):
-    demo: ClassVar[dict[str, Any]] = {}  # the settings that cut a run down to a few minutes on two cores
+    # The settings that cut a run down to a few minutes on two cores.
+    demo: ClassVar[dict[str, Any]] = {"image_size": 96, "epochs": 2, "warmup_steps": 30}
     plannable: ClassVar[tuple[str, ...]] = (
         *("tile", "image_size", "crop", "mosaic", "focus", "quarter_turns"),
         *("batch_size", "epoch_steps", "epochs"),

@@ -185,8 +185,10 @@ class Augmentation(Settings):
     crop: Size = 0  # train on parts of this size, cut from the images once they fit image_size; 0 keeps them whole
     focus: float = 0.75  # the share of crops that are placed round a defect
     mosaic: float = 1.0  # probability; with crops, that a part with room to spare is halved for another
+    mosaic_zoom: float = 1.0  # without crops, the scale of a mosaic's four images; 0.5 shows far more boxes
     mixup: float = 0.15  # probability
     mosaic_off_epochs: int = 10  # the last epochs, with neither mosaic nor MixUp
+    mosaic_until: float = 1.0  # or both end after this share of the run, if that comes first
     zoom: float = 0.5  # images are scaled by U(1 - zoom, 1 + zoom)
     shift: float = 0.1  # and moved by up to this share of their size; a crop passes their edge by as much of its own
     aspect: float = 0.0  # one side is stretched, and the other squeezed, by a factor of up to 1 + this
@@ -210,9 +212,10 @@ class Augmentation(Settings):
         super().__post_init__()
         require_non_negative(self, Augmentation)
         require(self, "crop", f"0, or {INPUT_RULE}", lambda value: value == 0 or _is_input_size(value))
-        shares = "focus mosaic mixup flip_horizontal flip_vertical quarter_turns shift noise"
+        shares = "focus mosaic mosaic_until mixup flip_horizontal flip_vertical quarter_turns shift noise"
         require(self, shares, "at most 1", lambda value: value <= 1)
         require(self, "zoom contrast min_visible", "below 1", lambda value: value < 1)
+        require(self, "mosaic_zoom", "from 0.25 to 2", lambda value: 0.25 <= value <= 2)
         require(self, "hue", "at most 0.4", lambda value: value <= 0.4)
         require(self, "rotation", "at most 180", lambda value: value <= 180)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from common.errors import UserError
 from common.experiment import Architecture, Experiment
+from common.overrides import extract, values_of
 from common.settings import require, require_non_negative
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ class DETRArchitecture(Architecture):
 
 @dataclass(kw_only=True, frozen=True)
 class DETRExperiment(DETRArchitecture, Experiment):
+    class_loss: Literal["varifocal", "matchability"] = "varifocal"  # the second is DEIM's
     class_weight: float = 1.0
     l1_weight: float = 5.0
     giou_weight: float = 2.0  # of `box_loss`
@@ -118,9 +120,11 @@ class DETRExperiment(DETRArchitecture, Experiment):
     }
 
     def build_criterion(self) -> Criterion:
-        from ffmde.loss import DETRLoss
+        from ffmde.loss import DETRLoss, matchability_aware_loss, varifocal_loss
 
-        return DETRLoss({"class": self.class_weight, "l1": self.l1_weight, "giou": self.giou_weight}, self.box_loss)
+        weights = {"class": self.class_weight, "l1": self.l1_weight, "giou": self.giou_weight}
+        class_loss = varifocal_loss if self.class_loss == "varifocal" else matchability_aware_loss
+        return DETRLoss(weights, self.box_loss, class_loss)
 
     def box_loss(self, predicted: Tensor, labelled: Tensor) -> Tensor:
         """(N, 4) pixel xyxy each -> (N,). The matcher keeps to GIoU whatever this is."""
@@ -148,3 +152,4 @@ class DETRExperiment(DETRArchitecture, Experiment):
 
 
 experiment = DETRExperiment(cem=True, lohcs=True, bbdes_stages=1, attention="tssa", atup=True)
+SHARED_RECIPE = values_of(extract(Experiment, values_of(experiment)))  # by which the paper trains other detectors too

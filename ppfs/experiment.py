@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from common.detector import BoxCensus, Criterion, Detector
+    from ppfs.fim import EdgePrior
     from ppfs.model import Pair
     from ppfs.yolo12 import YOLO12
 
@@ -57,6 +58,12 @@ class YOLOArchitecture(Architecture):
         """(B, inputs, H, W) -> (B, outputs, H, W). The names are n4, p3, p4 and p5, and p2 at stride 4."""
         return self._design().neck_block(name, inputs, outputs)
 
+    def build_edge_prior(self) -> EdgePrior:
+        """Features (B, C, H, W) -> what FIM's edges should be: the same shape, in [0, 1]."""
+        from ppfs.fim import edge_prior
+
+        return edge_prior
+
     def figures(self, model: Detector, images: Tensor, other: Detector | None) -> dict[str, Figure]:
         from ppfs.explain import figures
 
@@ -78,7 +85,7 @@ class YOLOArchitecture(Architecture):
 
         return Pair(
             FSF(channels, self.gate_bias) if self.fsf else None,
-            FIM(channels, self.gamma, self.dense_predictor) if self.fim else None,
+            FIM(channels, self.gamma, self.dense_predictor, self.build_edge_prior()) if self.fim else None,
         )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from common.detector import Detector
 from common.figures import panels
-from ppfs.fim import FIM, edge_prior
+from ppfs.fim import FIM
 from ppfs.fsf import FSF
 
 PLACES = {"pair_n4": "P4, top-down", "pair_p3": "P3", "pair_p4": "P4, bottom-up"}
@@ -39,7 +39,7 @@ def figures(model: Detector, images: Tensor) -> dict[str, Figure]:
         result["spectral-masks"] = _masks(fsfs, {place: alpha.shape[-2:] for place, alpha in gates.items()})
         result["gates"] = _gates(gates, images[0])
     if fims:
-        maps = {place: (inputs[fim.predictor], sigmoids[fim.predictor]) for place, fim in fims.items()}
+        maps = {place: (fim.edge_prior(inputs[fim.predictor]), sigmoids[fim.predictor]) for place, fim in fims.items()}
         result["edges"] = _edges(maps, images[0])
     return result
 
@@ -79,11 +79,11 @@ def _gates(gates: dict[str, Tensor], image: Tensor) -> Figure:
 def _edges(maps: dict[str, tuple[Tensor, Tensor]], image: Tensor) -> Figure:
     figure, (priors, predictions) = panels(2, 1 + len(maps), 3.2, 2.8)
     _show_input(image, priors[0], predictions[0])
-    for (place, (features, edges)), above, below in zip(maps.items(), priors[1:], predictions[1:]):
-        for ax, name, values in ((above, "prior P", edge_prior(features)), (below, "predicted Q", edges)):
+    for (place, (prior, edges)), above, below in zip(maps.items(), priors[1:], predictions[1:]):
+        for ax, name, values in ((above, "prior P", prior), (below, "predicted Q", edges)):
             figure.colorbar(ax.imshow(values[0].mean(0).numpy(), "magma"))
             ax.set(title=f"{place}: {name}", xticks=[], yticks=[])
-    figure.suptitle("FIM's Sobel prior and its prediction of it, averaged over the channels")
+    figure.suptitle("FIM's edge prior and its prediction of it, averaged over the channels")
     return figure
 
 

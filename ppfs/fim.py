@@ -1,17 +1,24 @@
 """The edge-guided auxiliary supervision module (FIM): section 3.3, Eqs. 8-13 and Algorithm 2 of the PPFS-YOLO paper."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.layers import Unit, constant, depthwise_unit
 
+EdgePrior = Callable[[Tensor], Tensor]  # F -> P
+
 
 class FIM(nn.Module):
     """(B, C, H, W) -> the refined map F′ of the same shape, and L_phy (zero outside training)."""
 
-    def __init__(self, channels: int, gamma: float = 0.1, dense_predictor: bool = False) -> None:
+    def __init__(
+        self, channels: int, gamma: float = 0.1, dense_predictor: bool = False, prior: EdgePrior | None = None
+    ) -> None:
         super().__init__()
+        self.edge_prior = prior or edge_prior
         if dense_predictor:  # Our reading of Tables 8 and 9, whose parameter counts Eq. 10 does not reach.
             self.predictor = nn.Sequential(Unit(channels, channels // 4, 3), nn.Conv2d(channels // 4, channels, 1))
         else:
@@ -25,7 +32,7 @@ class FIM(nn.Module):
         refined = torch.addcmul(features, self.gamma.to(edges.dtype), residual)  # Eq. 13: F + γ · residual
         if not self.training:
             return refined, self.gamma.new_zeros(())
-        prior = edge_prior(features.detach())  # P
+        prior = self.edge_prior(features.detach())  # P
         return refined, (edges - prior).abs().mean(dtype=self.gamma.dtype)  # Eq. 11
 
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 from common.cli import run
 from common.data.synthetic import write_synthetic
@@ -34,36 +35,48 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def tiny_data(tmp_path_factory):
-    return write_synthetic(tmp_path_factory.mktemp("tiny"), {"train": 8, "val": 21, "test": 4}, (64, 80), (16, 32))
+def made_once(tmp_path_factory, request):
+    """Calls `make(folder)` in whichever of the test processes first asks for that name."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if hasattr(request.config, "workerinput") else own
+
+    def folder_of(name, make):
+        with FileLock(shared / f"{name}.lock"):
+            if not (shared / f"{name}.done").exists():
+                make(shared / name)
+                (shared / f"{name}.done").touch()
+        return shared / name
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")
-def easy_data(tmp_path_factory):
-    return write_synthetic(tmp_path_factory.mktemp("easy"), {"train": 160, "val": 40, "test": 20}, (80, 96), (20, 40))
+def tiny_data(made_once):
+    counts = {"train": 8, "val": 21, "test": 4}
+    return made_once("tiny", lambda folder: write_synthetic(folder, counts, (64, 80), (16, 32)))
 
 
 @pytest.fixture(scope="session")
-def trained(easy_data, tmp_path_factory):
+def easy_data(made_once):
+    counts = {"train": 160, "val": 40, "test": 20}
+    return made_once("easy", lambda folder: write_synthetic(folder, counts, (80, 96), (20, 40)))
+
+
+def training(name, data, *words):
+    def make(out):
+        assert run("train", ["--exp", name, "--data", str(data), "--out", str(out), *TINY[name], *words]) == 0
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def trained(easy_data, made_once):
     """The folder of a PPFS-YOLO run that has learnt the easy set."""
-    out = tmp_path_factory.mktemp("runs") / "yolo"
-    recipe = [
-        "epochs=16",
-        "batch_size=8",
-        "image_size=96",
-        "warmup_epochs=1",
-        "mosaic=0",
-        "mixup=0",
-        "zoom=0.1",
-        "precision=auto",
-    ]
-    assert run("train", ["--exp", "ppfs", "--data", str(easy_data), "--out", str(out), *TINY["ppfs"], *recipe]) == 0
-    return out
+    recipe = "epochs=16 batch_size=8 image_size=96 warmup_epochs=1 mosaic=0 mixup=0 zoom=0.1 precision=auto"
+    return made_once("yolo", training("ppfs", easy_data, *recipe.split()))
 
 
 @pytest.fixture(scope="session")
-def detr_run(tiny_data, tmp_path_factory):
+def detr_run(tiny_data, made_once):
     """The folder of a two-epoch FF-MDE run."""
-    out = tmp_path_factory.mktemp("runs") / "detr"
-    assert run("train", ["--exp", "ffmde", "--data", str(tiny_data), "--out", str(out), *TINY["ffmde"]]) == 0
-    return out
+    return made_once("detr", training("ffmde", tiny_data))

@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_data(parser, "default: the data set that the runs trained on")
     parser.add_argument("--split", choices=("train", "val", "test"), help="default: test if there is one, else val")
-    parser.add_argument("--table", metavar="NAME", help="put this table's figures beside ours, such as ppfs-8")
+    parser.add_argument(
+        "--table", metavar="NAME", help="put this table's figures beside ours, such as ppfs-8 or a file"
+    )
     parser.add_argument("--resamples", type=int, default=1000, metavar="N", help="default: %(default)s")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/compare, then -2, -3, ...")
     add_own_experiments(parser)

@@ -61,7 +61,10 @@ class Augmenter:
         settings = self.settings
         height, width = out.shape[:2]
         zoom = random.uniform(1 - settings.zoom, 1 + settings.zoom)
-        spread = zoom / 2 if len(items) == 4 else 0
+        spread = 0.0
+        if len(items) == 4:
+            zoom *= settings.mosaic_zoom
+            spread = zoom / 2
         x, y = (
             round(side * (0.5 + random.uniform(-settings.shift, settings.shift) + random.uniform(-spread, spread)))
             for side in (width, height)

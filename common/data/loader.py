@@ -50,14 +50,17 @@ class Batches(Dataset[Batch]):
     def __getitem__(self, step: int) -> Batch:
         epoch, step_of_epoch = divmod(step, self.per_epoch)
         order = self.order(epoch)
-        partners = order if epoch < self.settings.epochs - self.augmenter.settings.mosaic_off_epochs else None
+        progress = step / len(self)
+        mixing = self.augmenter.settings
+        mixes = epoch < self.settings.epochs - mixing.mosaic_off_epochs and progress < mixing.mosaic_until
+        partners = order if mixes else None
         first = step_of_epoch * self.settings.batch_size + self.rank * self.share
         pixels = torch.empty(self.share, *self.augmenter.size, 3, dtype=torch.uint8)
         rows = [
             self.augmenter.draw(image, order[place], partners, Random(f"{self.settings.seed} {epoch} {place}"))
             for place, image in enumerate(pixels.numpy(), first)
         ]
-        return Batch(pixels, *pad_targets(rows), progress=step / len(self))
+        return Batch(pixels, *pad_targets(rows), progress=progress)
 
 
 def share_of(batch_size: int, world_size: int) -> int:

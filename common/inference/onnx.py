@@ -4,6 +4,8 @@ The file maps `images` (batch, 3, H, W), RGB in [0, 1], to `boxes` (batch, N, 4)
 An end-to-end one maps `image` (H, W, 3), uint8 RGB of any size, to its detections.
 """
 
+import contextlib
+import io
 import json
 import logging
 import warnings
@@ -37,11 +39,15 @@ class EndToEnd:
 def trace(module: nn.Module, examples: tuple[Tensor, ...], free_axes: tuple[dict[int, Any], ...], **names: Any) -> Any:
     for library in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(library).setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the exporter's notes about its own internals
-        program = torch.onnx.export(
-            module, examples, dynamic_shapes=free_axes, opset_version=18, dynamo=True, verbose=False, **names
-        )
+    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):  # the exporter's notes on its internals
+        warnings.simplefilter("ignore")
+        try:
+            program = torch.onnx.export(
+                module, examples, dynamic_shapes=free_axes, opset_version=18, dynamo=True, verbose=False, **names
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip().splitlines()[0][:160]
+            raise UserError(f"PyTorch cannot export this model, so nothing was written: {cause}") from error
     assert program is not None
     proto = program.model_proto
     for node in proto.graph.node:  # stack traces, with the paths of the machine that exported

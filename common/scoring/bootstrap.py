@@ -43,13 +43,28 @@ class Difference(NamedTuple):
         return direction if self.seed_margin is not None else f"{direction} here; seeds untested"
 
 
-def difference(scores: np.ndarray, resampled: np.ndarray, base: np.ndarray, base_resampled: np.ndarray) -> Difference:
-    """Scores are (seeds,) and resampled scores (seeds, resamples)."""
-    tails = [50 * (1 - CONFIDENCE), 50 * (1 + CONFIDENCE)]
-    low, high = np.nanpercentile(resampled.mean(0) - base_resampled.mean(0), tails)
+class Sample(NamedTuple):
+    """A detector's mAP50 on one data set."""
+
+    scores: np.ndarray  # (seeds,)
+    resampled: np.ndarray  # (seeds, resamples)
+
+
+def difference(*pairs: tuple[Sample, Sample]) -> Difference:
+    """The first of a pair less the second. With a pair for each of several data sets, it is their mean."""
+    value = np.mean([ours.scores.mean() - base.scores.mean() for ours, base in pairs])
+    resampled = np.mean([ours.resampled.mean(0) - base.resampled.mean(0) for ours, base in pairs], 0)
+    low, high = np.nanpercentile(resampled, [50 * (1 - CONFIDENCE), 50 * (1 + CONFIDENCE)])
+    groups = [sample.scores for pair in pairs for sample in pair]
+    seeds = np.array([len(scores) for scores in groups])
     margin = None
-    if min(len(scores), len(base)) > 1:
-        variances = np.array([own.var(ddof=1) / len(own) + 1e-30 for own in (scores, base)])
-        freedom = variances.sum() ** 2 / (variances**2 / [len(scores) - 1, len(base) - 1]).sum()
-        margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * np.sqrt(variances.sum()))
-    return Difference(float(scores.mean() - base.mean()), float(low), float(high), margin)
+    if seeds.min() > 1:
+        variances = np.array([scores.var(ddof=1) + 1e-30 for scores in groups]) / seeds / len(pairs) ** 2
+        freedom = variances.sum() ** 2 / (variances**2 / (seeds - 1)).sum()
+        margin = margin_of(variances.sum(), freedom)
+    return Difference(float(value), float(low), float(high), margin)
+
+
+def margin_of(variance: float, freedom: float) -> float:
+    """Half of Student's interval round a mean of that variance."""
+    return float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * np.sqrt(variance))

@@ -38,11 +38,11 @@ ADDED_TO_ALL: Stored = {
 ADDED_TO_ALL |= {"quarter_turns": 0.0, "rotation": 0.0, "blur": 0.0, "noise": 0.0}
 ADDED_TO_ALL |= {"crop": 0, "focus": 0.75, "aspect": 0.0, "contrast": 0.0, "epoch_steps": 0, "minutes": None}
 ADDED_TO_ALL |= {"max_false_rejects": None, "min_caught": None, "threshold_by": "box"}
-ADDED_TO_ALL |= {"more_data": [], "folds": 0, "held_out_fold": 0}
+ADDED_TO_ALL |= {"more_data": [], "folds": 0, "held_out_fold": 0, "mosaic_zoom": 1.0, "mosaic_until": 1.0}
 ADDED_TO_MODELS: dict[str, Stored] = {"ppfs": {"backbone": "", "finest_stride": 8}, "ffmde": {"backbone": ""}}
 ADDED_TO_RECIPES: dict[str, Stored] = {
     "ppfs": {"pretrained": "", "box_weight": 7.5, "class_weight": 0.5, "dfl_weight": 1.5},
-    "ffmde": {"class_weight": 1.0, "l1_weight": 5.0, "giou_weight": 2.0},
+    "ffmde": {"class_loss": "varifocal", "class_weight": 1.0, "l1_weight": 5.0, "giou_weight": 2.0},
 }
 ADDED_TO_RECIPES["ppfs"] |= {"backbone_lr": 1.0, "least_quality": 0.0}
 NOT_OF_A_MODEL = {"data", "backgrounds", "repeat", "validate_on", "required_recall", "group", "split_seed"}
@@ -181,5 +181,7 @@ def _unstack_muon(named: Stored, states: list[Stored]) -> Stored:
         shape = len(weight), weight.numel() // len(weight)
         if shape not in stacks:
             stacks[shape] = iter(state["average"])
-        by_name[name] = {"average": next(stacks[shape])}
+        average = next(stacks[shape])
+        gives_a_box = len(weight) <= 4  # AdamW takes such a layer, afresh
+        by_name[name] = {} if gives_a_box else {"average": average}
     return by_name

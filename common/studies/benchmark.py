@@ -57,7 +57,7 @@ class Benchmark:
         return cls(_settled(experiment, dataset, runtime), runtime, len(classes), dataset, seconds)
 
     def size(self) -> dict[str, Any]:
-        return costs.model_size(self._model(), self.experiment.size)
+        return costs.model_size(self._model(), self.experiment.size, self.experiment.half_turn)
 
     def latency(self) -> dict[str, Any]:
         return costs.latency(self._network(), self.experiment.size, self.runtime, self.seconds)

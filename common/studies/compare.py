@@ -25,13 +25,13 @@ from common.overrides import override
 from common.runtime import Runtime
 from common.store.blueprint import Supplied
 from common.store.checkpoint import load_checkpoint
-from common.studies import comparison_charts, comparison_tables
-from common.studies.comparison import Entry, group_runs, measure, name_rows, require_finished
+from common.store.tables import Table, load_table
+from common.studies import comparison_charts, comparison_tables, rows
+from common.studies.comparison import Entry, measure
 from common.studies.comparison_tables import Cells
 from common.studies.costs import latency, model_size
-from common.studies.tables import load_table
 from common.text import csv_table, latex_table, markdown_table, markdown_text
-from common.training import Run
+from common.training.run import Config, Run
 
 METHOD = (
     "± is the standard deviation over seeds. The interval over images is a paired bootstrap of {} resamples; "
@@ -44,13 +44,19 @@ class Comparison:
     entries: list[Entry]
     notes: list[str]
     resamples: int
+    unfilled: list[Entry]  # rows of the table that have only their paper's figures
 
     @property
     def tables(self) -> dict[str, Cells]:
-        tables = {"table": comparison_tables.score_table, "classes": comparison_tables.class_table}
-        if len(self.entries) > 1:
-            tables["differences"] = comparison_tables.difference_table
-        return {name: make(self.entries) for name, make in tables.items()}
+        shown = self.entries + self.unfilled
+        tables = {
+            "table": comparison_tables.score_table(shown),
+            "differences": comparison_tables.difference_table(self.entries),
+            "classes": comparison_tables.class_table(shown),
+            "sizes": comparison_tables.size_table(shown),
+            "costs": comparison_tables.cost_table(shown),
+        }
+        return {name: cells for name, cells in tables.items() if len(cells) > 1}
 
     def __str__(self) -> str:
         """As Markdown."""
@@ -63,11 +69,8 @@ class Comparison:
         write_atomically(folder / "table.tex", "\n".join(latex_table(cells, caption) for cells in self.tables.values()))
         for name, cells in self.tables.items():
             write_atomically(folder / f"{name}.csv", csv_table(cells))
-        charts = {"bars": comparison_charts.bars, "radar": comparison_charts.radar}
-        if any(entry.costs for entry in self.entries):
-            charts["latency"] = comparison_charts.accuracy_against_latency
-        for name, chart in charts.items():
-            write_atomically(folder / f"{name}.png", as_png(chart(self.entries)))
+        for name, chart in comparison_charts.all_charts(self.entries).items():
+            write_atomically(folder / f"{name}.png", as_png(chart))
 
 
 def compare(
@@ -75,7 +78,7 @@ def compare(
     data: Data = None,
     *,
     split: str | None = None,
-    table: str | None = None,
+    table: Table | str | Path | None = None,
     resamples: int = 1000,
     experiment: Supplied = None,
     **settings: Any,
@@ -87,9 +90,10 @@ def compare(
         raise UserError("Name at least one run.")
     paths = [_path_of(source) for source in sources]
     runs = [run for path in paths if path.is_dir() for run in _runs_in(path)]
-    papers_table = load_table(table) if table else None
-    groups = group_runs(runs)
+    table = load_table(table) if table else None
+    groups = rows.group_runs(runs, table)
     configs = [group[0].config for group in groups]
+    supplied = _with_table_files(experiment, table, configs)
 
     first = load_checkpoint(runs[0].best) if runs else None
     data_settings = first.data if first else override(Experiment(), settings)
@@ -97,6 +101,7 @@ def compare(
     split = split or ("test" if "test" in dataset.splits else "val")
     for run in runs:
         _require_same_cut(run, dataset, split)
+    training_images = len(dataset.splits.get("train", ())) or None
     out_of_fold = bool(dataset.folds) and split == "val"
     if out_of_fold:
         dataset = pooled(dataset)
@@ -108,22 +113,29 @@ def compare(
         for run in runs:
             leaked |= twins.recognise(records, load_checkpoint(run.best).trained_on)
 
-    entries, departures = name_rows(configs, papers_table)
+    entries = rows.entries_for_runs([group[0] for group in groups], table, training_images)
     for entry, group in zip(entries, groups):
         by_seed = defaultdict(list)
         for run in group:
             by_seed[run.config.recipe.settings["seed"]].append(run)
         for siblings in by_seed.values():
-            _add_runs(entry, siblings, dataset, split, experiment, settings)
-    files = [Entry(path.stem, [read_results(path, dataset, records)]) for path in paths if path.is_file()]
+            _add_runs(entry, siblings, dataset, split, supplied, settings)
+        entry.histories = [run.history for run in group]
+        if table and table.scores_last and not out_of_fold:
+            entry.last_detections = [_detect(entry, run.last, dataset, records, supplied, settings) for run in group]
+    files = []
+    for seeds in rows.group_files([path for path in paths if path.is_file()]):
+        files.append(rows.entry_for_file(seeds[0], table))
+        files[-1].detections = [read_results(path, dataset, records) for path in seeds]
     entries = files[:1] + entries + files[1:] if paths[0].is_file() else entries + files
     families = np.array([twins.near[record.path] for record in records])
     measure(entries, dataset, split, leaked, families, resamples)
 
-    notes = [papers_table.title + "."] if papers_table else []
+    notes = [f"{table.title}."] if table else []
     notes.append(f"{dataset.root.name}, {split}: {len(records)} images, {leaked.sum()} of them leaked.")
-    if departures:
-        notes.append(f"Shrunk, and so not the paper's protocol: {' '.join(departures)}.")
+    notes += rows.departure_notes(table, entries) if table else []
+    unfilled = rows.rows_left(table, entries)
+    notes += [f"{entry.label}: {entry.note}" for entry in entries + unfilled if entry.note]
     if any(config.demo for config in configs):
         notes.append("DEMO: synthetic data.")
     if out_of_fold:
@@ -134,7 +146,14 @@ def compare(
         notes.append("This split also chose the checkpoints.")
     if first:
         notes.append(f"Run on {Runtime.choose(with_settings(first, settings)[1])}.")
-    return Comparison(entries, notes, resamples)
+    return Comparison(entries, notes, resamples, unfilled)
+
+
+def _with_table_files(given: Supplied, table: Table | None, configs: list[Config]) -> Supplied:
+    """The user has named the table, and with it the files that its rows' models may need."""
+    files = [given] if isinstance(given, Experiment | str | Path) else list(given or ())
+    names = {config.name for config in configs}
+    return files + [row.source for row in (table.rows if table else ()) if row.name in names]
 
 
 def _require_same_cut(run: Run, dataset: Dataset, split: str) -> None:
@@ -151,12 +170,12 @@ def _add_runs(
     """Those of one seed: a run, or its folds. On val, the folds together make one set of detections."""
     if not (dataset.folds and split == "val"):
         for run in runs:
-            entry.detections.append(_detect(entry, run, dataset, dataset.split(split), supplied, changes))
+            entry.detections.append(_detect(entry, run.best, dataset, dataset.split(split), supplied, changes))
         return
     found: dict[Record, Detections] = {}
     for run in runs:
         fold = dataset.folds[run.data.held_out_fold - 1]
-        found |= zip(fold, _detect(entry, run, dataset, fold, supplied, changes))
+        found |= zip(fold, _detect(entry, run.best, dataset, fold, supplied, changes))
     if len(runs) < len(dataset.folds):
         raise UserError(f"Beside {runs[0].folder}, some folds are missing. Name their whole run, once it has finished.")
     entry.detections.append([found[record] for record in dataset.split(split)])
@@ -164,18 +183,18 @@ def _add_runs(
 
 def _detect(
     entry: Entry,
-    run: Run,
+    weights: Path,
     dataset: Dataset,
     records: list[Record],
     supplied: Supplied,
     changes: dict[str, Any],
 ) -> list[Detections]:
-    """With the run's best checkpoint. The first of a row is also timed."""
-    network, checkpoint, batch_size = open_network(run.best, supplied, changes)
+    """The first checkpoint of a row is also timed."""
+    network, checkpoint, batch_size = open_network(weights, supplied, changes)
     assert not isinstance(network, EndToEnd)
     if not entry.costs:
         _, settings = with_settings(checkpoint, changes)
-        entry.costs = model_size(checkpoint.build_model(supplied), settings.size)
+        entry.costs = model_size(checkpoint.build_model(supplied), settings.size, settings.half_turn)
         entry.costs |= latency(network, settings.size, Runtime.choose(settings), seconds=0.5)
     predictor = Predictor(network, checkpoint.description, batch_size)
     make_room(predictor, records, changes)
@@ -193,7 +212,7 @@ def _runs_in(folder: Path) -> list[Run]:
     if not runs:
         raise UserError(f"There is no run in {folder}.")
     finals = [run for run in runs if run.data.is_final_of_folds]
-    require_finished(finals)
+    rows.require_finished(finals)
     return [run for run in runs if run not in finals]
 
 

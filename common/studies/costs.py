@@ -14,9 +14,9 @@ from common.inference.network import Decoded, Network
 from common.runtime import Runtime
 
 
-def model_size(model: Detector, size: tuple[int, int]) -> dict[str, Any]:
+def model_size(model: Detector, size: tuple[int, int], half_turn: bool) -> dict[str, Any]:
     """Multiply-adds count every convolution and matrix product, attention's included."""
-    decoded = Decoded(model)
+    decoded = Decoded(model, half_turn)
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         decoded(torch.zeros(1, 3, *size))
     flops = counter.get_total_flops()

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from common import ranks
-from common.data.records import Record
+from common.data.records import Dataset, Record
 from common.data.source import ImageSource
 from common.data.survey import Survey
 from common.detector import Detector
@@ -13,6 +13,7 @@ from common.experiment import Experiment
 from common.runtime import Runtime
 from common.store.blueprint import Blueprint
 from common.store.checkpoint import Checkpoint
+from common.store.protocols import Trial, departures, papers_row
 from common.training import parallel
 from common.training.inputs import TrainingData
 from common.training.request import Request
@@ -56,9 +57,22 @@ def banner(request: Request, data: TrainingData, runtime: Runtime) -> str:
     if experiment.sample_size != experiment.size:
         size += " in crops of {}×{}".format(*experiment.sample_size)
     lines.append(f"Recipe:  {request.name}, {size}, batch {experiment.batch_size}, {experiment.epochs} epochs")
+    lines += [] if request.demo else protocol_lines(request, dataset)
     lines += plan_lines(experiment, request.plan)
     lines.append(f"Device:  {runtime}{_shares(experiment)}")
     return "\n".join(lines)
+
+
+def protocol_lines(request: Request, dataset: Dataset) -> list[str]:
+    """For an experiment that is a row of a paper's table."""
+    found = papers_row(request.name, dataset.layout)
+    if found is None:
+        return []
+    trial = Trial(Blueprint.of_experiment(request.experiment).settings, request.weights, len(dataset.split("train")))
+    table, row = found
+    differing = "; ".join(departures(trial, table, row))
+    verdict = f"departs from its protocol: {differing}" if differing else "follows its protocol"
+    return [f"Paper:   {table.title}", f"         This run {verdict}."]
 
 
 def plan_lines(experiment: Experiment, plan: dict[str, str]) -> list[str]:
@@ -110,9 +124,7 @@ def too_few_candidates(model: Detector, source: ImageSource) -> str | None:
     most = int(np.diff(source.row_starts).max())
     if model.max_boxes is None or most <= model.max_boxes:
         return None
-    return (
-        f"Crowded: an image has {most} boxes, but the model can find only {model.max_boxes}. Raise `queries`, or tile."
-    )
+    return f"Crowded: an image has {most} boxes, but the model can find only {model.max_boxes}. Tile, or add `queries`."
 
 
 def epoch_summary(line: Line, epochs: int, is_best: bool) -> str:

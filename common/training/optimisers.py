@@ -14,6 +14,7 @@ from common.training.muon import Muon
 from common.training.schedule import Schedule
 
 DECAYED_LAYERS = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear, nn.Embedding)
+BOX_NUMBERS = 4  # a layer with no more outputs than a box has is not a hidden one
 Group = dict[str, Any]
 
 
@@ -81,7 +82,7 @@ def _groups(model: Detector, criterion: Any, names: dict[nn.Parameter, str], exp
             kind = "bias"
         elif parameter not in weights:
             kind = "other"
-        elif parameter.ndim > 1 and min(parameter.shape[:2]) > 1 and parameter not in by_class:
+        elif _is_a_matrix(parameter) and parameter not in by_class:
             kind = "matrix"
         else:
             kind = "weight"
@@ -91,6 +92,10 @@ def _groups(model: Detector, criterion: Any, names: dict[nn.Parameter, str], exp
         {"params": parameters, "kind": kind, "lr_factor": factor, "weight_decay": decay[kind]}
         for (kind, factor), parameters in members.items()
     ]
+
+
+def _is_a_matrix(weight: Tensor) -> bool:
+    return weight.ndim > 1 and weight.shape[0] > BOX_NUMBERS and weight.shape[1] > 1
 
 
 def _ours(groups: list[Group], settings: Optimisation) -> list[Optimizer]:

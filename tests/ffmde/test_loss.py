@@ -9,6 +9,7 @@ from torchvision.ops import box_convert, box_iou, generalized_box_iou
 from common.boxes import to_corners
 from ffmde.denoising import noisy_queries
 from ffmde.experiment import DETRExperiment
+from ffmde.loss import matchability_aware_loss
 from ffmde.model import Denoised, Outputs
 from tests.helpers import random_batch, tiny
 
@@ -49,6 +50,19 @@ def test_the_loss_and_its_gradient_equal_the_definition(seed):
     assert_close(
         (ours, torch.autograd.grad(ours, inputs)), (literal, torch.autograd.grad(literal, inputs)), atol=1e-4, rtol=1e-4
     )
+
+
+def test_the_matchability_aware_loss_is_deims_equation():
+    logits, q, y = torch.randn(200), torch.rand(200), torch.rand(200) < 0.5
+    p = logits.sigmoid()
+    literal = torch.where(y, -(q**1.5) * p.log() - (1 - q**1.5) * (1 - p).log(), -(p**1.5) * (1 - p).log())
+    assert_close(matchability_aware_loss(logits, y, q), literal)
+    outputs, batch = (
+        Outputs(torch.randn(1, 1, 5, 3), torch.rand(1, 1, 5, 4), torch.full((4,), 64.0)),
+        random_batch(0, [2]),
+    )
+    plain, deim = (tiny(name).build_criterion()(outputs, batch) for name in ("rtdetr_r18", "rtdetr_deim"))
+    assert plain["class"] != deim["class"] and plain["giou"] == deim["giou"]
 
 
 def test_noise_stays_in_its_bands_and_groups_are_hidden_from_each_other():

@@ -46,7 +46,7 @@ def records(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [{}, {"mosaic": 0}, {"stretch": True, "image_size": (64, 128), "flip_vertical": 0.5}, {"tile": 100}]
-    + [{"quarter_turns": 1}, {"quarter_turns": 1, "image_size": (64, 128)}]
+    + [{"mosaic_zoom": 0.5}, {"quarter_turns": 1}, {"quarter_turns": 1, "image_size": (64, 128)}]
     + [{"aspect": 0.3}, {"crop": 64, "aspect": 0.3}, {"crop": (192, 256), "image_size": 256, "quarter_turns": 0.5}],
 )
 def test_boxes_follow_their_pixels(records, settings):
@@ -72,6 +72,13 @@ def test_mosaic_and_mixup_stop_for_the_last_epochs(records):
     stream = batches(records, mixup=1, epochs=3, mosaic_off_epochs=1)
     most = [stream[epoch * stream.per_epoch].targets.valid.shape[1] for epoch in range(3)]
     assert min(most[:2]) > 2 and most[2] == 1
+
+
+def test_dense_mosaics_multiply_the_boxes_until_their_share_of_the_run_is_over(records):
+    stream = batches(records, mosaic_zoom=0.5, mosaic_until=0.5, epochs=10, mosaic_off_epochs=0)
+    counts = np.array([stream[step].valid.sum(1).float().mean() for step in range(len(stream))])
+    early, late = np.split(counts, 2)
+    assert early.mean() > 3 and late.max() <= 1
 
 
 def test_neither_workers_nor_the_cache_change_a_batch_and_workers_share_the_cache(records):

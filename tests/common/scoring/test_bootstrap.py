@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from common.data.records import Detections, Record
-from common.scoring.bootstrap import difference, draw_weights, resampled_map50
+from common.scoring.bootstrap import Sample, difference, draw_weights, resampled_map50
 from common.scoring.matching import match
 from common.scoring.mistakes import find_mistakes
 
@@ -26,7 +26,7 @@ def coverage(trials, resamples, images=80):
     for trial in range(trials):
         weights = np.vstack([np.ones(images, int), draw_weights(np.arange(images), resamples, trial)])
         a, b = (resampled_map50(own, weights) for own in two_detectors(random, images))
-        found = difference(a[:1], a[None, 1:], b[:1], b[None, 1:])
+        found = difference((Sample(a[:1], a[None, 1:]), Sample(b[:1], b[None, 1:])))
         covered += found.low <= population[0] - population[1] <= found.high
     return covered / trials
 
@@ -43,13 +43,30 @@ def test_duplicates_are_drawn_together():
 def test_a_verdict_must_clear_the_seeds_as_well_as_the_images():
     def found(a, b):
         a, b = np.array(a), np.array(b)
-        return difference(a, a[:, None] + np.linspace(-0.01, 0.01, 100), b, b[:, None] + np.zeros(100))
+        return difference(
+            (Sample(a, a[:, None] + np.linspace(-0.01, 0.01, 100)), Sample(b, b[:, None] + np.zeros(100)))
+        )
 
     a, b = [0.50, 0.60, 0.58], [0.48, 0.56]
     interval = stats.ttest_ind(a, b, equal_var=False).confidence_interval()
     assert found(a, b).seed_margin == pytest.approx((interval.high - interval.low) / 2)
     assert found(a, b).low > 0 and found(a, b).verdict == "cannot be told from noise"
     assert found([0.60, 0.61], [0.50, 0.51]).verdict == "better" and "seeds untested" in found([0.5], [0.6]).verdict
+
+
+def test_a_pooled_interval_over_seeds_covers_the_mean_difference():
+    random = np.random.default_rng(0)
+
+    def sample(mean, deviation):
+        scores = random.normal(mean, deviation, 3)
+        return Sample(scores, scores[:, None])
+
+    sets = [(0.7, 0.01, 0.00), (0.3, 0.03, 0.05), (0.5, 0.02, -0.02)]  # the base's mAP50, its noise, the true gain
+    trials = [
+        difference(*((sample(base + gain, noise), sample(base, noise)) for base, noise, gain in sets))
+        for _ in range(600)
+    ]
+    assert 0.93 <= np.mean([abs(found.value - 0.01) <= found.seed_margin for found in trials]) <= 0.985
 
 
 def test_mistakes_on_a_worked_example():

@@ -47,7 +47,7 @@ CASES = {
     "yolov10": f"experiments/yolov10n.py {YOLO} optimizer=adamw lr=0.001",
     "fast": f"experiments/fast.py {YOLO}",
     "mine": f"mine.py {YOLO}",
-    "rtdetr": f"experiments/rtdetr_r18.py {DETR} denoising=0 queries=300",
+    "rtdetr": f"experiments/rtdetr_r18.py {DETR} denoising=0 queries=300 optimizer=muon",
     "ffmde": f"ffmde {DETR} denoising=0 queries=300",
 }
 
@@ -92,7 +92,8 @@ def test_an_interrupted_run_ends_as_it_would_have(name, stored, monkeypatch):
 
     def weights(run):
         state = load_checkpoint(run.last).training["learner"]["model"]
-        return as_vector(tensor for key, tensor in state.items() if key.endswith(("weight", "bias")))
+        learnt = (tensor for key, tensor in state.items() if key.endswith(("weight", "bias")))
+        return as_vector(tensor for tensor in learnt if tensor.shape != (4, 256))  # Muon no longer has those
 
     halfway, first_line = weights(broken), broken.history[0]
     train(own_file(stored, name), out=broken.folder, resume=True)

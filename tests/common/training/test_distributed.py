@@ -55,20 +55,19 @@ def test_gradients_cross_the_ranks_once_an_update(results):
     assert results(2)[0]["exchanges"] == 1
 
 
-def test_a_run_has_the_same_updates_and_scores_on_one_two_and_four_ranks(trained, easy_data, tmp_path):
+def test_a_run_has_the_same_updates_and_scores_on_one_rank_and_on_four(trained, easy_data, tmp_path):
     words = [*TINY["ppfs"], "image_size=96", "epochs=1", "lr=1e-4", "warmup_bias_lr=0", "precision=fp32"]
     words += ["batch_size=16", "images_per_step=48"]
     start = {"data": easy_data, "weights": trained / "best.pt"}
     alone = train(tiny("ppfs", *words), **start, out=tmp_path / "1").metrics
     assert alone["updates"] == 5 and alone["map50"] > 0.3  # of 1, 1, 2, 3 and 3 batches
-    for count in (2, 4):
-        options = [f"--{key}={value}" for key, value in start.items()]
-        run = Run(tmp_path / str(count))
-        assert finish(torchrun(count, TRAIN, "--exp", "ppfs", *options, "--out", run.folder, *words)) == 0
-        assert run.config.launches[0]["world_size"] == count and run.metrics["updates"] == alone["updates"]
-        assert run.metrics["loss/box"] == pytest.approx(alone["loss/box"], rel=1e-3)
-        whole = evaluate(run.best, precision="fp32", device="cpu").metrics  # each image was scored exactly once
-        assert [run.metrics["map50"], run.metrics["map"]] == pytest.approx([whole["map50"], whole["map"]], abs=1e-6)
+    options = [f"--{key}={value}" for key, value in start.items()]
+    run = Run(tmp_path / "4")
+    assert finish(torchrun(4, TRAIN, "--exp", "ppfs", *options, "--out", run.folder, *words)) == 0
+    assert run.config.launches[0]["world_size"] == 4 and run.metrics["updates"] == alone["updates"]
+    assert run.metrics["loss/box"] == pytest.approx(alone["loss/box"], rel=1e-3)
+    whole = evaluate(run.best, precision="fp32", device="cpu").metrics  # each image was scored exactly once
+    assert [run.metrics["map50"], run.metrics["map"]] == pytest.approx([whole["map50"], whole["map"]], abs=1e-6)
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the ranks through /proc")

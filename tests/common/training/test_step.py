@@ -65,7 +65,10 @@ def test_the_average_has_the_datas_statistics_from_the_first_steps():
     assert_close(stem.norm.running_var, stem.conv(batch.images).var((0, 2, 3)), rtol=0.01, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in EXPERIMENTS.glob("*.py")} - {"tables"}))
+TESTED_APART = {"tables", "distilled", "faster_rcnn", "retinanet_r50"}
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXPERIMENTS.glob("*.py")} - TESTED_APART))
 def test_every_experiment_lowers_its_loss(name):
     """Down the gradient alone and with the same noise each time, so that nothing else can pass for learning."""
     words = "optimizer=sgd momentum=0 weight_decay=0 warmup_epochs=0 warmup_steps=0 clip_norm=1 lr=0.01 precision=fp32"
@@ -227,6 +230,12 @@ def test_muons_step_is_its_definition_and_pytorchs():
         ours.step(), pytorchs.step()
     assert_close([weight.flatten(1) for weight in weights], literal, atol=1e-5, rtol=0)
     assert (as_vector(weights) - as_vector(theirs)).norm() < 0.05 * (as_vector(theirs) - start).norm()  # theirs is bf16
+
+
+def test_muon_leaves_the_box_heads_outputs_to_adamw():
+    optimisers = learner_for(tiny("rtdetr_r18", "optimizer=muon")).optimisers
+    adamw, muon = ({x.shape for group in each.param_groups for x in group["params"]} for each in optimisers.members)
+    assert (4, 256) in adamw - muon and (256, 256) in muon
 
 
 def test_muon_orthogonalises():

@@ -73,7 +73,9 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.report:
         from common.reports.page import write_report
 
-        write_report(arguments.report, str(arguments.weights or arguments.detections), evaluation)
+        source = arguments.weights or arguments.detections
+        checkpoint = source if source.suffix == ".pt" else None
+        write_report(arguments.report, str(source), evaluation, checkpoint)
     if arguments.label_errors:
         from common.reports.label_errors import write_label_errors
 

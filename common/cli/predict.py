@@ -57,6 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
     )
     predictor = Predictor.load(arguments.weights, arguments.exp, **keywords(settings, Predictor.load))
     predictions = predictor(live[0] if live else files, arguments.threshold)
+    totals = _Totals()
     first = next(predictions)  # a camera that does not open leaves no folder behind
     with new_folder(arguments.out, Path("runs/predict")) as out:
         if "yolo" in formats:
@@ -64,7 +65,7 @@ def main(arguments: argparse.Namespace) -> int:
         names = output_names(files) if files else {}
         written = write_predictions(chain([first], predictions), names, out, formats, predictor, bool(live))
         with contextlib.closing(written):
-            unreadable = _watch(written, out) if live else _follow(written, len(files))
+            unreadable = _watch(written, totals, out) if live else _follow(written, totals, len(files))
     print(f"Wrote {out}" + (f". Unreadable files: {unreadable}." if unreadable else ""))
     return int(unreadable > 0)
 
@@ -83,15 +84,14 @@ class _Totals:
     def __str__(self) -> str:
         passed, failed = self.verdicts["pass"], self.verdicts["fail"]
         rate = (passed + failed) / (time.perf_counter() - self.started)
-        counts = "".join(f"\n  {name}: {count}" for name, count in self.found.most_common())
+        counts = "".join(f"\n  {name} boxes: {count}" for name, count in self.found.most_common())
         return f"Of {passed + failed} images, {passed} pass and {failed} fail, at {rate:.0f} images/s.{counts}"
 
 
-def _follow(predictions: Iterable[Prediction], files: int) -> int:
+def _follow(predictions: Iterable[Prediction], totals: _Totals, files: int) -> int:
     """Show the progress and the totals. Returns how many files could not be read."""
     from tqdm import tqdm
 
-    totals = _Totals()
     for prediction in tqdm(predictions, total=files, unit="image", leave=False, disable=None):
         totals.add(prediction)
         if prediction.error:
@@ -106,9 +106,8 @@ def _follow(predictions: Iterable[Prediction], files: int) -> int:
     return totals.verdicts["error"]
 
 
-def _watch(predictions: Iterable[Prediction], out: Path) -> int:
+def _watch(predictions: Iterable[Prediction], totals: _Totals, out: Path) -> int:
     """Name each failure as it comes, until Ctrl-C, which is how this is meant to end."""
-    totals = _Totals()
     dropped = 0
     print(f"Inspecting until Ctrl-C, into {out}.", flush=True)
     try:

@@ -20,8 +20,9 @@ table { border-collapse: collapse; margin: 1em 0 } td, th { padding: .2em .9em; 
 td + td, th + th { text-align: right } th { text-align: left }
 .gallery { display: grid; gap: 12px; grid-template-columns: repeat(auto-fill, minmax(250px, 1fr)) }
 figure { margin: 0 } figcaption { font-size: 13px; color: #555 } .gallery img { width: 100% }
+pre { background: #f3f3f3; margin: .2em 0; padding: .2em .5em; overflow-x: auto; font-size: 12px; user-select: all }
 .note { background: #fff3cd; padding: .5em 1em }
-.beside { display: flex; flex-wrap: wrap; gap: 1em; align-items: start } .beside > div { flex: 1 1 420px }
+.beside { display: flex; flex-wrap: wrap; gap: 1em; align-items: start } .beside > div { flex: 1 1 420px; min-width: 0 }
 .good, .unsure, .poor { font-size: 22px; font-weight: 600; padding: .5em .8em; border-left: 8px solid }
 .good { background: #e3f4e5; border-color: #2e7d32 } .unsure { background: #e7f0fa; border-color: #1c63b0 }
 .poor { background: #fde8e6; border-color: #c62828 }
@@ -38,8 +39,14 @@ def element(tag: str, text: str, style: str = "") -> str:
     return f"<{tag}{f' class={style}' if style else ''}>{escape(text)}</{tag}>"
 
 
-def listing(tag: str, items: Iterable[str]) -> str:
-    return f"<{tag}>{''.join(element('li', item) for item in items)}</{tag}>"
+def listing(items: Iterable[str]) -> str:
+    return f"<ul>{''.join(element('li', item) for item in items)}</ul>"
+
+
+def steps(items: Iterable[tuple[str, str]]) -> str:
+    """Each a text, and perhaps a command."""
+    lines = (f"<li>{escape(text)}{element('pre', command) if command else ''}</li>" for text, command in items)
+    return f"<ol>{''.join(lines)}</ol>"
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:

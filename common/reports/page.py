@@ -10,11 +10,12 @@ from common.figures import as_png
 from common.files import write_atomically
 from common.inference.evaluation import Evaluation
 from common.reports import charts, html
+from common.reports.advice import next_steps
 from common.reports.closeups import LEGEND
 from common.reports.galleries import Galleries
 from common.reports.summary import class_rows, summary_lines
 from common.reports.trade_off import escapes_against_false_rejects
-from common.reports.verdict import judge, next_steps
+from common.reports.verdict import judge
 from common.scoring.matching import match
 from common.scoring.mistakes import find_mistakes
 from common.values import as_word
@@ -24,6 +25,7 @@ def write_report(
     path: str | Path,
     title: str,
     evaluation: Evaluation,
+    weights: Path | None,
     notes: Sequence[str] = (),
     history: list[dict[str, Any]] | None = None,
     settings: dict[str, Any] | None = None,
@@ -44,7 +46,7 @@ def write_report(
         return html.image(png, "png", name)
 
     curve = escapes_against_false_rejects(evaluation)
-    parts = _first_screen(evaluation, chart("escapes", curve), notes)
+    parts = _first_screen(evaluation, weights, chart("escapes", curve), notes)
     for heading, rows in (tables or {}).items():
         parts += [html.element("h2", heading), html.table(rows)]
     parts += [html.element("p", LEGEND), *galleries.of_parts()]
@@ -63,11 +65,11 @@ def write_report(
     html.write_page(Path(path), title, parts)
 
 
-def _first_screen(evaluation: Evaluation, curve: str, notes: Sequence[str]) -> list[str]:
+def _first_screen(evaluation: Evaluation, weights: Path | None, curve: str, notes: Sequence[str]) -> list[str]:
     report = evaluation.metrics
     verdict = judge(report, evaluation.wishes)
-    steps = html.listing("ol", next_steps(report, evaluation.wishes))
-    words = html.listing("ul", verdict.findings) + html.element("h3", "What to try next") + steps
+    steps = html.steps(next_steps(report, evaluation.wishes, weights, "test" in evaluation.dataset.splits))
+    words = html.listing(verdict.findings) + html.element("h3", "What to try next") + steps
     return [
         html.element("p", verdict.headline, verdict.standing),
         f"<div class=beside><div>{words}</div>{curve}</div>",

@@ -29,7 +29,8 @@ def escapes_against_false_rejects(evaluation: Evaluation) -> Figure:
         now = np.array([100 * inspection["falsely_rejected"], 100 * (1 - inspection["caught"])])
         reach = min(100, max(20, 2.5 * now.max()))
         ax.plot(rejects, escapes, label="other thresholds")
-        ax.plot(*now, "o", color="crimson", markersize=9, label="now", clip_on=False)
+        span = f"{present.min():.2f}" if is_one_threshold else f"{present.min():.2f} to {present.max():.2f} by class"
+        ax.plot(*now, "o", color="crimson", markersize=9, label=f"now: {span}", clip_on=False)
         if is_one_threshold:
             _name_thresholds(ax, thresholds, np.column_stack([rejects, escapes]), now, reach)
         limits = -reach / 30, reach

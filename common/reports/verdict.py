@@ -1,4 +1,4 @@
-"""An evaluation for someone who runs a line: what happened to the parts, how sure that is, and what to try next."""
+"""An evaluation for someone who runs a line: what happened to the parts, and how sure that is."""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -6,8 +6,6 @@ from typing import Any, Literal, NamedTuple
 from common.scoring.rates import parts_needed
 from common.settings import Wishes
 
-FEW_PARTS = 30  # with fewer of a kind, even no error leaves an interval of over a tenth
-WEAK_CLASS = 0.5  # AP50
 TOLERABLE = 0.05  # share of escapes or of false rejects, where the user has stated no wish
 
 
@@ -23,7 +21,7 @@ def judge(report: dict[str, Any], wishes: Wishes) -> Verdict:
     if not parts["good_parts"]:
         findings.reverse()
     if report["split"] == "val":
-        findings.append("These validation parts also choose the thresholds, so new parts may fare a little worse.")
+        findings.append("The thresholds were chosen on these same parts, so new ones may fare much worse.")
     if report["leaked"]:
         findings.append(
             f"{report['leaked']} of these parts, or near-copies of them, were trained on, which flatters it."
@@ -37,47 +35,12 @@ def judge(report: dict[str, Any], wishes: Wishes) -> Verdict:
     standing, headline = _headline(parts, wishes)
     if standing == "unsure" and wishes.min_caught is None and wishes.max_false_rejects is None:
         needed = f"{parts_needed(TOLERABLE)} parts of each kind without an error, or more with some"
-        findings.append(f"To show that it errs on under {_percent(TOLERABLE)} takes {needed}.")
+        findings.append(
+            f"Our default limit is {_percent(TOLERABLE)} errors. Showing that takes {needed}."
+        )
     if standing == "good" and report["leaked"]:
         return Verdict("unsure", "Promising, but it has seen some of these parts before.", findings)
     return Verdict(standing, headline, findings)
-
-
-def next_steps(report: dict[str, Any], wishes: Wishes) -> list[str]:
-    """The most useful first."""
-    parts = report["inspection"]
-    escapes = parts["defective_parts"] - parts["caught_parts"]
-    steps = []
-    if not parts["good_parts"]:
-        steps.append(
-            "Add photographs of good parts to the data, without labels, or score some: evaluate --good FOLDER."
-        )
-    if escapes or parts["falsely_rejected_parts"]:
-        steps.append(
-            "Look at the parts that it got wrong, below. Where the label is at fault, mend it and train again."
-        )
-    if escapes and parts["good_parts"] and wishes.min_caught is None:
-        steps.append(
-            "If an escape costs more than scrap, choose a stricter threshold, without training again: "
-            "evaluate --weights best.pt min_caught=0.99 --calibrate strict.pt."
-        )
-    elif parts["falsely_rejected_parts"] and wishes.max_false_rejects is None:
-        steps.append(
-            "If scrap costs more than an escape, choose a milder threshold, without training again: "
-            "evaluate --weights best.pt max_false_rejects=0.01 --calibrate mild.pt."
-        )
-    if 0 < parts["defective_parts"] < FEW_PARTS:
-        cure = (
-            "Label more." if report["out_of_fold"] else "Label more, or train with folds=5, which checks on them all."
-        )
-        steps.append(f"Only {_count(parts['defective_parts'], 'defective part')} could be checked. {cure}")
-    scored = {name: scores["ap50"] for name, scores in report["classes"].items() if scores["ap50"] is not None}
-    weakest = min(scored, key=lambda name: scored[name], default=None)
-    if weakest is not None and scored[weakest] < WEAK_CLASS:
-        steps.append(f"It is weakest at {weakest}. Label more of those, or train for longer (minutes=60 with fast.py).")
-    if report["split"] == "val":
-        steps.append("Confirm it on parts that had no say in its threshold: evaluate --split test, or --data NEW.")
-    return steps or ["Try it on the line beside your present inspection: export --end-to-end."]
 
 
 class _Tally(NamedTuple):
@@ -126,7 +89,9 @@ def _caught(parts: dict[str, Any]) -> str:
     text = f"Caught {parts['caught_parts']} of {_count(parts['defective_parts'], 'defective part')} "
     text += _rate(parts["caught"], parts["caught_interval"])
     if parts["rejected_by_luck"]:
-        text += f" Another {parts['rejected_by_luck']} would be rejected by luck, for a box that is not on a defect."
+        luck = parts["rejected_by_luck"]
+        passing = parts["defective_parts"] - parts["caught_parts"] - luck
+        text += f" Of those missed, {passing} would escape, and {luck} be rejected by luck, for a box elsewhere."
     return text
 
 
@@ -140,7 +105,9 @@ def _falsely_rejected(parts: dict[str, Any]) -> str:
 def _support(wish: str, limit: float, tally: _Tally, kind: str) -> str:
     if tally.at_most <= limit:
         return f"You asked for {wish}, and these parts bear that out."
-    start = f"You asked for {wish}, " + ("which these parts miss." if _exceeds(tally, limit) else "which they meet.")
+    start = f"You asked for {wish}, " + (
+        "which these parts miss." if _exceeds(tally, limit) else "which holds here."
+    )
     needed = parts_needed(limit)
     if needed is None:
         return f"{start} No number of parts can show that there will never be an error."
@@ -152,7 +119,7 @@ def _support(wish: str, limit: float, tally: _Tally, kind: str) -> str:
 def _rate(rate: float, interval: list[float]) -> str:
     """The interval is rounded outwards."""
     low, high = math.floor(1000 * interval[0]) / 1000, math.ceil(1000 * interval[1]) / 1000
-    return f"({_percent(round(rate, 3))}; the true rate is {_percent(low)} to {_percent(high)}, with 95% confidence)."
+    return f"({_percent(round(rate, 3))}; chance alone allows {_percent(low)} to {_percent(high)}, at 95% confidence)."
 
 
 def _percent(share: float) -> str:

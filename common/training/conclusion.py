@@ -41,7 +41,7 @@ def conclude(run: Run, request: Request, data: TrainingData, runtime: Runtime, s
     if experiment.is_final_of_folds:
         evaluation = _calibrate_out_of_fold(run, predictor, data, experiment, machine)
         history = Run(fold_folder(run.folder, 1)).history
-        notes = ["The threshold was chosen on these parts. The training curves are the first fold's."]
+        notes = ["The training curves are the first fold's."]
     else:
         split = Split(data.dataset, data.twins, experiment.validate_on, data.leaked)
         scorer = Scorer(predictor, split, experiment.wishes)
@@ -50,7 +50,7 @@ def conclude(run: Run, request: Request, data: TrainingData, runtime: Runtime, s
             calibrated(load_checkpoint(run.best), predictor.thresholds, experiment.wishes).save(run.best)
         evaluation = scorer.evaluation()
         history = run.history
-        notes = ["The checkpoint and its thresholds were chosen on this split, so its scores are a little optimistic."]
+        notes = ["This split also chose the checkpoint, so all the scores on this page are optimistic."]
     if request.demo:
         notes.insert(0, "DEMO: synthetic defects and a short schedule. These scores say nothing about real data.")
     say(messages.result(run, experiment))
@@ -65,7 +65,8 @@ def conclude(run: Run, request: Request, data: TrainingData, runtime: Runtime, s
     if experiment.is_final_of_folds:
         say(f"Labels:  {write_label_errors(run.folder, evaluation)}")
     settings = run.config.recipe.settings
-    write_report(run.report, run.folder.name, evaluation, notes, history, settings, run.folder / "plots", tables)
+    plots = run.folder / "plots"
+    write_report(run.report, run.folder.name, evaluation, run.best, notes, history, settings, plots, tables)
     say(f"Report:  {run.report}")
 
 

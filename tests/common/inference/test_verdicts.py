@@ -1,4 +1,7 @@
 import csv
+import html
+import re
+import shlex
 import shutil
 
 import cv2
@@ -105,3 +108,12 @@ def test_half_precision_never_tips_a_verdict(trained, easy_data):
     for path in sorted(easy_data.glob("images/test/*"))[:6]:
         best = float(next(full(path, 0)).scores[0])
         assert [next(half(path, best + change)).verdict for change in (-1e-4, 1e-4)] == ["fail", "pass"]
+
+
+def test_the_reports_commands_run_as_they_are_printed(trained, tmp_path):
+    weights = shutil.copy(trained / "best.pt", tmp_path / "my model.pt")
+    assert command("evaluate", "--weights", weights, "--report", tmp_path / "report.html") == 0
+    printed = re.findall("<pre>(.*?)</pre>", (tmp_path / "report.html").read_text("utf-8"))
+    commands = [shlex.split(html.unescape(line)) for line in printed]
+    assert commands[0][-2:] == ["--split", "test"]
+    assert [command(*words[1:]) for words in commands] == [0] * len(commands)

@@ -7,7 +7,8 @@ from scipy.stats import binomtest
 
 from common.data.records import Detections, Record
 from common.errors import UserError
-from common.reports.verdict import judge, next_steps
+from common.reports.advice import next_steps
+from common.reports.verdict import judge
 from common.scoring.matching import match
 from common.scoring.operating import choose_thresholds, threshold_by_part
 from common.scoring.parts import Parts, inspect
@@ -140,4 +141,10 @@ def test_with_no_good_parts_that_is_said_first():
     report = report_of([0.9] * 500, [])
     verdict = judge(report, Wishes())
     assert verdict.standing == "unsure" and verdict.headline.startswith("False rejects are unknown")
-    assert "good parts" in next_steps(report, Wishes())[0]
+    assert "good parts" in next_steps(report, Wishes(), None, has_test=False)[0].text
+
+
+def test_a_part_rejected_by_luck_is_a_miss_but_no_escape():
+    report = report_of([0.9] * 4 + [0.2] * 6, [0.1] * 70)
+    report["inspection"]["rejected_by_luck"] = 5
+    assert "Of those missed, 1 would escape, and 5 be rejected" in judge(report, Wishes()).findings[0]

@@ -13,7 +13,8 @@ from common.scoring.matching import overlaps
 from common.scoring.parts import lie_on
 
 SAME_PLACE = 0.5  # IoU
-LEAST_DOUBT = 0.2
+ABOUT_THE_PLACE = 0.3
+LEAST_DOUBT = 0.4
 
 
 class Suspect(NamedTuple):
@@ -55,25 +56,37 @@ def _what_is_usual(
 def _doubted_labels(
     image: int, record: Record, found: Detections, sureness: np.ndarray, found_share: np.ndarray
 ) -> Iterator[Suspect]:
+    """A model's boxes are often a little off, but it seldom sees nothing at all on a defect, or only another class.
+
+    So those two kinds of evidence weigh more. The weights were chosen on planted errors.
+    """
     iou = overlaps(found.boxes[:, None], record.boxes)
-    near = lie_on(found.boxes, record.boxes)
     same_class = found.labels[:, None] == record.labels
+    agrees = lie_on(found.boxes, record.boxes) & same_class
+    is_its_nearest = iou == iou.max(1, keepdims=True, initial=0)
     is_explained = ((iou >= SAME_PLACE) & same_class).any(1)
     for label in np.flatnonzero(~record.crowd).tolist():
-        in_place = iou[:, label] >= SAME_PLACE
-        support = sureness[in_place & same_class[:, label]].max(initial=0)
-        anything = sureness[near[:, label]].max(initial=0)
+        fit = iou[:, label]
+        trace = (sureness * fit).max(initial=0)
         # A model that often misses this class says little by missing one more.
-        spurious = 0.6 * found_share[record.labels[label]] * (1 - 2 * anything) ** 2 * (anything < 0.5)
-        options = [Suspect(spurious, "spurious", image, label, None, None)]
-        rivals = {"wrong class": in_place & ~same_class[:, label], "loose": near[:, label] & same_class[:, label]}
-        for kind, candidates in rivals.items():
-            offers = sureness * (candidates & ~is_explained)
-            if offers.any():
-                best = offers.argmax()
-                suggestion = found.boxes[best], int(found.labels[best])
-                options.append(Suspect(offers[best] - support, kind, image, label, *suggestion))  # type: ignore[arg-type]
+        options = [Suspect(found_share[record.labels[label]] / (1 + 10 * trace), "spurious", image, label, None, None)]
+
+        rivals = sureness * ((fit >= ABOUT_THE_PLACE) & ~same_class[:, label] & ~is_explained)
+        lead = rivals.max(initial=0) - sureness[agrees[:, label]].max(initial=0)
+        if lead > 0:
+            options.append(Suspect(min(1, 0.5 + lead), "wrong class", image, label, *_offer(found, rivals)))
+
+        reshaped = sureness * (agrees[:, label] & is_its_nearest[:, label])
+        lead = reshaped.max(initial=0) - sureness[(fit >= SAME_PLACE) & same_class[:, label]].max(initial=0)
+        if lead > 0:
+            misfit = 1 - fit[reshaped.argmax()]
+            options.append(Suspect(min(1, 1.5 * lead * misfit), "loose", image, label, *_offer(found, reshaped)))
         yield max(options, key=lambda suspect: suspect.doubt)
+
+
+def _offer(found: Detections, merits: np.ndarray) -> tuple[np.ndarray, int]:
+    best = merits.argmax()
+    return found.boxes[best], int(found.labels[best])
 
 
 def _unlabelled(image: int, record: Record, found: Detections, sureness: np.ndarray) -> Iterator[Suspect]:
@@ -81,6 +94,6 @@ def _unlabelled(image: int, record: Record, found: Detections, sureness: np.ndar
     is_free = ~lie_on(found.boxes, record.boxes).any(1) & (sureness >= LEAST_DOUBT)
     while is_free.any():
         best = (sureness * is_free).argmax()
-        yield Suspect(sureness[best], "missing", image, None, found.boxes[best], int(found.labels[best]))
+        yield Suspect(sureness[best], "missing", image, None, *_offer(found, sureness * is_free))
         is_free &= ~lie_on(found.boxes, found.boxes[best, None])[:, 0]
         is_free[best] = False

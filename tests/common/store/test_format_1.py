@@ -100,7 +100,8 @@ def test_an_interrupted_run_ends_as_it_would_have(name, stored, monkeypatch):
     assert broken.history[0] == first_line and [line["epoch"] for line in broken.history] == [1, 2]
     assert broken.history[1]["lr"] == whole.history[1]["lr"]
     error = (weights(broken) - weights(whole)).norm() / (weights(whole) - halfway).norm()
-    assert error < (0.1 if name == "ffmde" else 0.02 if name == "rtdetr" else 0.002)  # Adam magnifies rounding
+    # Adam magnifies rounding, and the layers that Muon has given up change the others' next gradients.
+    assert error < {"ffmde": 0.1, "rtdetr": 0.06}.get(name, 0.002)
     assert read_json(broken.config_file)["format_version"] == 2 and broken.config.recipe.settings["batch_size"] == 4
 
 

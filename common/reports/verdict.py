@@ -35,9 +35,7 @@ def judge(report: dict[str, Any], wishes: Wishes) -> Verdict:
     standing, headline = _headline(parts, wishes)
     if standing == "unsure" and wishes.min_caught is None and wishes.max_false_rejects is None:
         needed = f"{parts_needed(TOLERABLE)} parts of each kind without an error, or more with some"
-        findings.append(
-            f"Our default limit is {_percent(TOLERABLE)} errors. Showing that takes {needed}."
-        )
+        findings.append(f"Our default limit is {_percent(TOLERABLE)} errors. Showing that takes {needed}.")
     if standing == "good" and report["leaked"]:
         return Verdict("unsure", "Promising, but it has seen some of these parts before.", findings)
     return Verdict(standing, headline, findings)
@@ -105,9 +103,7 @@ def _falsely_rejected(parts: dict[str, Any]) -> str:
 def _support(wish: str, limit: float, tally: _Tally, kind: str) -> str:
     if tally.at_most <= limit:
         return f"You asked for {wish}, and these parts bear that out."
-    start = f"You asked for {wish}, " + (
-        "which these parts miss." if _exceeds(tally, limit) else "which holds here."
-    )
+    start = f"You asked for {wish}, " + ("which these parts miss." if _exceeds(tally, limit) else "which holds here.")
     needed = parts_needed(limit)
     if needed is None:
         return f"{start} No number of parts can show that there will never be an error."

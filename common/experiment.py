@@ -69,7 +69,7 @@ class Experiment(
     RuntimeSettings, Optimisation, Augmentation, Postprocessing, Preprocessing, DataSettings, Architecture
 ):
     # The settings that cut a run down to a few minutes on two cores.
-    demo: ClassVar[dict[str, Any]] = {"image_size": 96, "epochs": 2, "warmup_steps": 30}
+    demo: ClassVar[dict[str, Any]] = {"image_size": 160, "epochs": 2, "warmup_steps": 30}
     plannable: ClassVar[tuple[str, ...]] = (
         *("tile", "image_size", "crop", "mosaic", "focus", "quarter_turns"),
         *("batch_size", "epoch_steps", "epochs"),

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from common.detector import Batch, Detector, Targets
+from common.errors import UserError
 
 # Anchors and boxes take the type of these parts' outputs, and bf16 would round them by several pixels.
 BEFORE_GEOMETRY = ("backbone", "head", "rpn.head", "roi_heads.box_predictor")
+LEAST_SIDE = 160  # on a map of one cell, a CPU's bf16 gradient of RetinaNet's last level is garbage
 
 
 class TorchvisionDetector(Detector):
@@ -31,6 +33,8 @@ class TorchvisionDetector(Detector):
     def forward(self, images: Tensor, *targets: Tensor) -> Any:
         """Named losses in training; otherwise each image's detections."""
         sides = images.shape[2:]
+        if self.training and min(sides) < LEAST_SIDE:
+            raise UserError(f"torchvision's detectors need an image_size and a crop of {LEAST_SIDE} or more.")
         self.network.transform.min_size = (min(sides),)  # so that it does not resize them again
         self.network.transform.max_size = max(sides)
         labelled = [

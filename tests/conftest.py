@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from filelock import FileLock
 from common.cli import run
 from common.data.synthetic import write_synthetic
 from tests.helpers import TINY
+
+gc.set_threshold(200_000)  # tracing for ONNX makes millions of objects, and each full collection walks all of PyTorch
 
 
 def pytest_collection_modifyitems(items):

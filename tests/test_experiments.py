@@ -20,17 +20,20 @@ def losses_of(experiment, batch):
 
 @pytest.mark.parametrize(("name", "millions"), [("faster_rcnn", 41.4), ("retinanet_r50", 32.3)])
 def test_torchvisions_detectors_train_and_find_what_they_find_by_themselves(name, millions):
-    experiment = override(load_experiment(name), {"image_size": 64, "device": "cpu", "precision": "bf16"})
-    learner, batch = learner_for(experiment), random_batch(0, [2, 0])
+    experiment = override(load_experiment(name), {"image_size": 160, "device": "cpu", "precision": "bf16"})
+    learner, batch = learner_for(experiment), random_batch(0, [2, 0], side=160)
     assert sum(map(torch.numel, learner.model.parameters())) / 1e6 == pytest.approx(millions, abs=0.1)
     losses = update(learner, batch, 1000)
     assert all(loss.isfinite() and loss.dtype == torch.float32 for loss in losses.values()) and not learner.skipped
+
+    with pytest.raises(UserError, match="160 or more"):
+        update(learner, random_batch(0, [1]), 1001)
 
     model, runtime = learner.model.eval(), dataclasses.replace(learner.runtime, precision="fp32")
     (ours,) = select(*deploy(model, runtime)(batch.pixels[:1]), nms_iou=None)
     with torch.no_grad():
         (theirs,) = model.network([batch.images[0]])
-    assert len(ours) > 3 and ours[:, :4].max() <= 64
+    assert len(ours) > 3 and ours[:, :4].max() <= 160
     assert_close(ours[:3, 4], theirs["scores"][:3], atol=1e-3, rtol=0)
     assert ours[0, 5] == theirs["labels"][0] - int(name == "faster_rcnn")
 

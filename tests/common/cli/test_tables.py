@@ -113,6 +113,7 @@ def test_results_files_fill_their_rows_seed_by_seed_and_the_rest_show_the_papers
     assert rows[0][:4] == ["TOOD-R50", "2", "0.0 ± 0.0", "56.3"] and rows[2][:4] == ["FF-MDE", "0", "", "70.3"]
 
 
+@pytest.mark.filterwarnings("ignore:.* fell from")
 def test_rows_that_start_unequally_get_no_verdict_and_the_banner_says_how_a_run_departs(
     trained, easy_data, tmp_path, capsys
 ):

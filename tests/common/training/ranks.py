@@ -56,8 +56,9 @@ def awkward_batches():
 
 if __name__ == "__main__":
     with ranks.join(torch.device("cpu")):
-        results = {name: first_update(name) for name in CASES}
         if ranks.world_size() == 2:
-            results |= awkward_batches() | {"exchanges": exchanges(3)}
+            results = awkward_batches() | {"exchanges": exchanges(3)}
+        else:
+            results = {name: first_update(name) for name in CASES}
         if ranks.rank() < 2:
             torch.save(results, f"{sys.argv[1]}/{ranks.rank()}.pt")

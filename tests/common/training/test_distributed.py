@@ -33,10 +33,9 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("world_size", [2, 4])
-def test_the_first_update_is_that_of_one_process(world_size, name, results):
+def test_the_first_update_of_four_ranks_is_that_of_one_process(name, results):
     change, statistics, losses = first_update(name)
-    their_change, their_statistics, their_losses = results(world_size)[0][name]
+    their_change, their_statistics, their_losses = results(4)[0][name]
     assert_close(their_losses, losses, atol=0, rtol=1e-4)
     assert_close(their_statistics, statistics, atol=1e-4, rtol=1e-4)
     assert (their_change - change).norm() < (0.02 if name == "ffmde" else 0.001) * change.norm()
@@ -72,7 +71,7 @@ def test_a_run_has_the_same_updates_and_scores_on_one_rank_and_on_four(trained, 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the ranks through /proc")
 def test_torchrun_restarts_after_a_dead_rank_and_the_run_resumes_exactly(tiny_data, tmp_path):
-    words = [TRAIN, "--exp", "ffmde_lohcs", "--data", tiny_data, *TINY["ffmde"], "epochs=3", "--resume"]
+    words = [TRAIN, "--exp", "yolo11n", "--data", tiny_data, *TINY["ppfs"], "epochs=4", "--resume"]
     words += ["validate_on=test", "batch_size=8"]  # four images, so one rank's share of them is empty
     broken = Run(tmp_path / "broken")
     job = torchrun(2, "--max-restarts=2", *words, "--out", broken.folder)

@@ -14,7 +14,7 @@ from common.inference.network import Decoded, Network
 from common.runtime import Runtime
 
 
-def model_size(model: Detector, size: tuple[int, int], half_turn: bool) -> dict[str, Any]:
+def model_size(model: Detector, size: tuple[int, int], half_turn: bool = False) -> dict[str, Any]:
     """Multiply-adds count every convolution and matrix product, attention's included."""
     decoded = Decoded(model, half_turn)
     with FlopCounterMode(display=False) as counter, torch.no_grad():

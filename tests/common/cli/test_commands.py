@@ -248,7 +248,7 @@ def test_benchmark_gives_the_promised_keys(tmp_path):
 
 def test_the_multiply_adds_are_those_of_the_layers():
     model, counted = load_experiment("yolov8s").build_model(3).eval(), []  # convolutions only, so they can be added up
-    figures = model_size(model, (64, 96), half_turn=False)
+    figures = model_size(model, (64, 96))
     for conv in (module for module in model.modules() if isinstance(module, torch.nn.Conv2d)):
         conv.register_forward_hook(lambda conv, _, out: counted.append(out.numel() * conv.weight[0].numel()))
     model(torch.zeros(1, 3, 64, 96))

@@ -1,4 +1,3 @@
-import gc
 import os
 from pathlib import Path
 
@@ -9,8 +8,6 @@ from filelock import FileLock
 from common.cli import run
 from common.data.synthetic import write_synthetic
 from tests.helpers import TINY
-
-gc.set_threshold(200_000)  # tracing for ONNX makes millions of objects, and each full collection walks all of PyTorch
 
 
 def pytest_collection_modifyitems(items):

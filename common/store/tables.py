@@ -42,6 +42,10 @@ class Row:
     def experiment(self) -> Experiment:
         return override(load_experiment(self.source), self.settings)
 
+    def experiment_under(self, settings: dict[str, Any]) -> Experiment:
+        """As a whole table's settings change it."""
+        return override(self.experiment(), self.applicable(settings))
+
     def applicable(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Those of a whole table's settings that this row has."""
         known = values_of(self.experiment())

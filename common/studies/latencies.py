@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from common.overrides import override
 from common.runtime import Runtime
 from common.store.tables import Row, Table, as_words
 from common.studies.benchmark import Benchmark
@@ -15,7 +14,7 @@ def latency_table(table: Table, rows: list[Row], settings: dict[str, Any]) -> st
     """As Markdown."""
     cells = [["", "parameters (M)", "latency (ms)", "10% to 90%", "paper (ms)"]]
     for row in rows:
-        experiment = override(row.experiment(), row.applicable(settings))
+        experiment = row.experiment_under(settings)
         runtime = Runtime.choose(experiment)
         benchmark = Benchmark(experiment, runtime, COCO_CLASSES)
         figures = benchmark.size() | benchmark.latency()

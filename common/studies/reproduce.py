@@ -10,7 +10,7 @@ from typing import Any
 from common.errors import UserError
 from common.files import new_folder, require_path, write_atomically
 from common.inference.opening import Data, as_list
-from common.overrides import override, read_changes
+from common.overrides import read_changes
 from common.settings import RuntimeSettings, names_of
 from common.store.blueprint import Blueprint
 from common.store.protocols import Trial, departures
@@ -130,10 +130,10 @@ class _Study:
         weights = self.weights if row.pretrained else ""
         if row.fine_tunes:
             weights = str(Run(self.source / row.name / f"seed-{seed}").best.absolute())
-        changes: dict[str, Any] = row.applicable(self.settings) | {"seed": seed, "data": self.data}
+        changes: dict[str, Any] = self.settings | {"seed": seed, "data": self.data}
         if changes.get("backgrounds"):  # as the run stores it
             changes["backgrounds"] = require_path(changes["backgrounds"], "folder")
-        return Trial(Blueprint.of_experiment(override(row.experiment(), changes)).settings, weights)
+        return Trial(Blueprint.of_experiment(row.experiment_under(changes)).settings, weights)
 
     def _job(self, row: Row, seed: int) -> Job:
         run = Run(self.out / row.key / f"seed-{seed}")
@@ -177,7 +177,7 @@ def _require_distinct(rows: list[Row], settings: dict[str, Any]) -> None:
 
 
 def _likeness(row: Row, settings: dict[str, Any]) -> str:
-    return repr((row.name, Blueprint.of_experiment(override(row.experiment(), row.applicable(settings)))))
+    return repr((row.name, Blueprint.of_experiment(row.experiment_under(settings))))
 
 
 def _name_of(data: Path) -> str:

@@ -37,7 +37,8 @@ def noisy_queries(targets: Targets, extent: Tensor, num_classes: int, queries: i
     """`extent` is the images' (W, H, W, H); `budget` is about how many positive copies an image may have."""
     device = targets.valid.device
     own_count = targets.valid.shape[1]
-    count = ranks.largest(own_count, device)  # M
+    # Ours: copies of more boxes than the ordinary queries could find would only fill the memory with attention.
+    count = min(ranks.largest(own_count, device), max(budget, queries))  # M
     groups = max(1, budget // count)
     slot = torch.arange(2 * budget * math.ceil(count / budget), device=device)
 

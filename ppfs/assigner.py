@@ -16,6 +16,7 @@ from common.detector import Targets
 ALPHA, BETA = 0.5, 6  # how much the score and the overlap count in a cell's alignment with a box
 MIN_SIDE = 16.0  # thinner boxes are widened to this when looking for cells, so that every box has some
 LOWEST_FLOOR, HIGHEST_FLOOR = 1e-6, 0.05
+LARGEST_MATRIX = 2**23  # entries; a crowded batch is assigned a few images at a time, or it would take gigabytes
 
 
 class Assignment(NamedTuple):
@@ -35,6 +36,23 @@ def assign(
     least_quality: float = 0.0,
 ) -> Assignment:
     """From predicted boxes (B, A, 4) and scores (B, A, K). With `keep_best`, a box ends up with one cell at most."""
+    at_a_time = max(1, LARGEST_MATRIX // (targets.valid.shape[1] * len(centres)))
+    shares = [
+        _assign_images(its_boxes, its_scores, centres, Targets(*its_targets), picks, keep_best, least_quality)
+        for its_boxes, its_scores, *its_targets in zip(*(each.split(at_a_time) for each in (boxes, scores, *targets)))
+    ]
+    owner, positive, quality = (torch.cat(parts) for parts in zip(*shares))
+    return Assignment(
+        boxes=targets.boxes.take_along_dim(owner[..., None], 1),
+        labels=targets.labels.gather(1, owner),
+        quality=torch.maximum(quality, _floor(quality, positive) * positive),
+    )
+
+
+def _assign_images(
+    boxes: Tensor, scores: Tensor, centres: Tensor, targets: Targets, picks: int, keep_best: bool, least_quality: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(B, A) each: a cell's box, whether it is a positive, and its quality."""
     candidate = _centre_is_inside(centres, targets)
     fit = complete_iou(targets.boxes[:, :, None], boxes[:, None])
     overlap = (_never_zero(fit) if least_quality else fit.clamp(min=0)) * candidate  # u
@@ -48,12 +66,7 @@ def assign(
         positive = _best(alignment, positive, 1)
 
     quality = _quality(alignment * positive, overlap * positive, least_quality)
-    quality = torch.maximum(quality, _floor(quality, positive) * positive)
-    return Assignment(
-        boxes=targets.boxes.take_along_dim(owner[..., None], 1),
-        labels=targets.labels.gather(1, owner),
-        quality=quality.sum(1),
-    )
+    return owner, positive.any(1), quality.sum(1)
 
 
 def _centre_is_inside(centres: Tensor, targets: Targets) -> Tensor:

@@ -83,6 +83,13 @@ def test_noise_stays_in_its_bands_and_groups_are_hidden_from_each_other():
     assert visible[:, :20][:20].equal(torch.block_diag(*(torch.ones(n, n) for n in (6, 6, 6, 2))).bool())
 
 
+def test_a_crowded_image_gets_no_more_noisy_copies_than_there_are_queries():
+    targets = random_batch(0, [1200, 3]).targets
+    noisy = noisy_queries(targets, torch.full((4,), 64.0), num_classes=3, queries=300, budget=100)
+    assert noisy.attention_bias.shape == (900, 900) and noisy.positive.sum(1).tolist() == [300, 3]
+    assert noisy.true_boxes[0, noisy.positive[0]].equal(targets.boxes[0, :300])
+
+
 def test_labels_do_not_leak_into_the_ordinary_queries():
     model, batch = tiny("ffmde", "cem=false", "bbdes_stages=0").build_model(3), random_batch(0, [2, 1])
     images = batch.images

@@ -36,7 +36,9 @@ def literal_assignment(boxes, scores, centres, truth, labels):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_assigner_equals_its_description(seed):
+def test_the_assigner_equals_its_description(seed, monkeypatch):
+    if seed % 2:  # two images at a time, as if they were crowded
+        monkeypatch.setattr("ppfs.assigner.LARGEST_MATRIX", 2 * 6 * 84)
     torch.manual_seed(seed)
     targets, (centres, _) = random_batch(seed, [6, 0, 2]).targets, grid(64, 64, (8, 16, 32), torch.device("cpu"))
     reach = 6 + 12 * torch.rand(3, len(centres), 4)

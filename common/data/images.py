@@ -14,6 +14,7 @@ from common.files import write_atomically
 from common.machine import core_count
 
 FILL = 114
+HELD_BYTES = 2**27  # of whole images that may wait at one stage of prediction
 ANNOTATED = b"annotated by defectdet"  # the comment in a JPEG that we have drawn on
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -71,13 +72,23 @@ def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)
 
 
-def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], ahead: int = 32) -> Iterator[Result]:
-    """`map` on threads, in order, and never more than `ahead` results in front of the reader."""
+def map_ahead(
+    work: Callable[[Item], Result], items: Iterable[Item], ahead: int = 32, weigh: Callable[[Result], int] | None = None
+) -> Iterator[Result]:
+    """`map` on threads, in order, and never more than `ahead` results in front of the reader.
+
+    `weigh` gives a result's bytes. There are then no more than HELD_BYTES of the heaviest so far, or two.
+    """
     pending: deque[Future[Result]] = deque()
+    allowed = min(ahead, 2) if weigh else ahead
+    heaviest = 0
     with ThreadPoolExecutor(min(8, core_count())) as pool:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) >= ahead:
+            while len(pending) >= allowed:
+                heaviest = max(heaviest, weigh(pending[0].result()) if weigh else 0)
+                if heaviest:
+                    allowed = min(ahead, max(2, HELD_BYTES // heaviest))
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -57,7 +57,8 @@ def write_predictions(
         coco = CocoLabels(predictor.classes)
         if "coco" in formats:
             stack.callback(coco.write, out / "coco")
-        for prediction, picture, coco_image in map_ahead(write_own_files, predictions, 1 if live else 4):
+        written = map_ahead(write_own_files, predictions, 1 if live else 4, lambda done: done.prediction.image_bytes)
+        for prediction, picture, coco_image in written:
             entry = _entry(prediction, predictor.category_ids)
             for add in listings:
                 add(entry)

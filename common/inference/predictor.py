@@ -1,6 +1,5 @@
 """Images to detections in their own coordinates. Validation, evaluation and prediction all go through here."""
 
-import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ import torch
 from scipy.special import expit, logit
 
 from common.data.decoding import UnreadableImage
-from common.data.images import FILL, fitted_size, map_ahead, resize, to_eight_bits
+from common.data.images import FILL, HELD_BYTES, fitted_size, map_ahead, resize, to_eight_bits
 from common.data.records import Detections
 from common.data.tiles import Window, tile_windows
 from common.errors import UserError
@@ -64,6 +63,10 @@ class Prediction:
     @property
     def names(self) -> list[str]:
         return [self.classes[label] for label in self.detections.labels]
+
+    @property
+    def image_bytes(self) -> int:
+        return 0 if self.image is None else self.image.nbytes
 
     def draw(self) -> np.ndarray:
         """An RGB copy of the image with the detections and the verdict on it."""
@@ -190,7 +193,8 @@ class Predictor:
         self, network: Network, inputs: Iterable[Frame], floor: float
     ) -> Iterator[tuple[Prediction, list[View], list[np.ndarray]]]:
         """Each image with the rows of each of its views. Batches are filled across images."""
-        prepared = map_ahead(self._prepare, inputs, ahead=2 if self.preprocessing.tile else 2 * self.batch_size)
+        ahead = 2 if self.preprocessing.tile else 2 * self.batch_size
+        prepared = map_ahead(self._prepare, inputs, ahead, weigh=lambda result: result[0].image_bytes)
         waiting: deque[tuple[Prediction, list[View]]] = deque()
         results: deque[np.ndarray] = deque()
 
@@ -199,9 +203,19 @@ class Predictor:
                 waiting.append((prediction, its_views))
                 yield from its_views
 
+        def next_batch() -> list[View]:
+            """A short one, if the images that wait for it are large."""
+            batch = []
+            for view in upcoming:
+                batch.append(view)
+                *earlier_images, _ = (prediction.image_bytes for prediction, _ in waiting)
+                if len(batch) == self.batch_size or sum(earlier_images) > HELD_BYTES:
+                    break
+            return batch
+
         upcoming = views()
         while True:
-            batch = list(itertools.islice(upcoming, self.batch_size))
+            batch = next_batch()
             if not batch and not waiting:
                 return
             if batch:

@@ -59,6 +59,17 @@ def test_a_slanting_scratch_is_joined_across_seams_and_its_neighbours_stay_apart
     )
 
 
+@pytest.mark.parametrize(("limit", "held"), [(SQUARE.size, range(3, 5)), (2**27, range(20, 27))])
+def test_few_images_are_held_at_a_time_if_they_are_large(limit, held, monkeypatch):
+    for module in ("data.images", "inference.predictor"):
+        monkeypatch.setattr(f"common.{module}.HELD_BYTES", limit)
+    model, drawn = predictor(image_size=64), []
+    model.batch_size = 8
+    images = (drawn.append(None) or SQUARE for _ in range(60))
+    in_hand = [len(drawn) - done for done, found in enumerate(model(images)) if len(found.boxes) == 1]
+    assert len(in_hand) == 60 and max(in_hand) in held
+
+
 def test_a_stream_is_lazy_in_order_and_safe_from_a_reused_buffer():
     drawn, buffer = [], np.zeros((64, 64), np.uint8)
 

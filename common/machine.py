@@ -16,7 +16,11 @@ SHARED_MEMORY = Path("/dev/shm")
 
 def sharers() -> int:
     """The training processes on this machine: the ranks of each run, times the runs."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * int(os.environ.get(JOBS_VARIABLE, 1))
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * jobs()
+
+
+def jobs() -> int:
+    return int(os.environ.get(JOBS_VARIABLE, 1))
 
 
 def core_count() -> int:

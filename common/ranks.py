@@ -4,9 +4,10 @@ Gradients are averaged over the ranks, so a rank's loss is right if the mean of 
 """
 
 import contextlib
+import datetime
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +16,10 @@ import torch.distributed as dist
 import torch.distributed.nn  # imported later, as DDP would, it keeps the group's threads alive and exiting can abort
 from torch import Tensor
 
+from common.errors import UserError
+
 Value = TypeVar("Value")
+LONGEST_WAIT = datetime.timedelta(hours=1)  # the first rank reads a large data set while the others wait
 
 _joins = itertools.count()
 _batch_generator: torch.Generator | None = None  # in step on all ranks; a single process uses PyTorch's own
@@ -31,7 +35,8 @@ def join(device: torch.device) -> Iterator[None]:
     # torchrun's store outlives a restart, and with it the dead ranks' addresses. Each attempt gets keys of its own.
     attempt = f"restart-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-run-{next(_joins)}"
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.PrefixStore(attempt, store), rank=own_rank, world_size=count)
+    store = dist.PrefixStore(attempt, store)
+    dist.init_process_group(backend, store=store, rank=own_rank, world_size=count, timeout=LONGEST_WAIT)
     yield
     dist.destroy_process_group()  # not after an error: it would wait for ranks that are waiting for this one
 
@@ -55,6 +60,21 @@ def gather(value: Value) -> list[Value]:
     if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def by_leader(work: Callable[[], Value]) -> Value:
+    """Only the first rank does it. All get its result, or its refusal."""
+    if world_size() == 1:
+        return work()
+    outcome: list[Any] = [None]
+    try:
+        outcome[0] = work() if leads() else None
+    except UserError as error:
+        outcome[0] = UserError(str(error))
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]
 
 
 def wait_for_all() -> None:

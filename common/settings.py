@@ -262,7 +262,7 @@ class RuntimeSettings(Settings):
     device: str = "auto"  # cpu, cuda, cuda:1, ...
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     workers: int | None = None  # loader processes a rank; auto fits them to the cores
-    cache_gb: float = 8.0  # decoded images kept in memory, a rank; less if the machine is short of it
+    cache_gb: float = 8.0  # of decoded images in memory, a rank; the rest go to a temporary file. 0 keeps none
     sync_batchnorm: bool | None = None  # over the ranks; auto does so when each has under 16 images of a batch
     compile: bool | None = None  # torch.compile, which takes minutes to start; auto leaves it off
     cuda_graphs: bool | None = None  # auto uses them for our own models, on one GPU and without torchrun

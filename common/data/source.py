@@ -1,4 +1,4 @@
-"""The training images as flat arrays, with a cache of decoded pixels that the loader's workers share."""
+"""The training images as flat arrays. Each is decoded once, if the cache has room for it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common import machine
+from common.data.cache import PixelCache, Room
 from common.data.images import fitted_size, read_image, resize
 from common.data.records import Record
 from common.data.tiles import boxes_in, tile_windows
@@ -20,7 +20,7 @@ class ImageSource:
     Arrays instead of Python objects keep forked workers from slowly copying the labels by touching reference counts.
     """
 
-    def __init__(self, records: Sequence[Record], settings: Preprocessing, cache_bytes: int = 0) -> None:
+    def __init__(self, records: Sequence[Record], settings: Preprocessing, room: Room | None = None) -> None:
         images, paths, windows, rows = [], [], [], []
         for number, record in enumerate(records):
             for window in tile_windows(record.size, settings.tile, settings.tile_overlap):
@@ -40,18 +40,7 @@ class ImageSource:
         self.sizes = (self.windows[:, 2:] - self.windows[:, :2])[:, ::-1]
         self.fitted = np.array([fitted_size(size, settings.size, settings.stretch) for size in self.sizes])
         self.stored = np.minimum(self.sizes, self.fitted)  # small images are enlarged only once, in the augmentation
-        self.byte_starts = np.cumsum([0, *(3 * self.stored.prod(1))])
-        cached = int(np.searchsorted(self.byte_starts, cache_bytes, side="right")) - 1
-        self.cache = torch.empty(self.byte_starts[cached], dtype=torch.uint8)
-        self.filled = torch.zeros(cached, dtype=torch.bool)
-
-    def share_with_workers(self) -> None:
-        try:
-            self.cache.share_memory_()
-            self.filled.share_memory_()
-        except RuntimeError:  # something else took the shared memory since the budget was made
-            self.cache = torch.empty(0, dtype=torch.uint8)
-            self.filled = torch.zeros(0, dtype=torch.bool)
+        self.cache = PixelCache(3 * self.stored.prod(1), room or Room())
 
     def census(self) -> BoxCensus:
         item_sides = np.repeat(self.fitted[:, ::-1], np.diff(self.row_starts), 0)
@@ -66,7 +55,7 @@ class ImageSource:
 
     def pixels(self, index: int) -> np.ndarray:
         """(H, W, 3), at most the fitted size. It may be the cache itself: do not write to it."""
-        filled = self.filled.numpy()
+        filled = self.cache.filled.numpy()
         if index < len(filled) and filled[index]:
             return self._slot(index)
         image = read_image(Path(self.paths[index]), self.bit_depth)
@@ -78,19 +67,11 @@ class ImageSource:
     def _cached_tiles_of(self, index: int) -> range:
         """The items of its image that the cache has room for, so that the image is decoded once for them all."""
         first, end = np.searchsorted(self.images, [self.images[index], self.images[index] + 1])
-        return range(first, min(end, len(self.filled))) if index < len(self.filled) else range(0)
+        return range(first, min(end, len(self.cache))) if index < len(self.cache) else range(0)
 
     def _slot(self, index: int) -> np.ndarray:
-        return self.cache.numpy()[self.byte_starts[index] : self.byte_starts[index + 1]].reshape(*self.stored[index], 3)
+        return self.cache.slot(index).reshape(*self.stored[index], 3)
 
     def _cut(self, image: np.ndarray, index: int) -> np.ndarray:
         x0, y0, x1, y1 = self.windows[index]
         return resize(image[y0:y1, x0:x1], tuple(self.stored[index].tolist()))
-
-
-def cache_budget(cache_gb: float, workers: int) -> int:
-    """In bytes. All ranks and jobs together keep to a third of the memory and, with workers, half of the shared."""
-    room = machine.memory_bytes() / 3
-    if workers:
-        room = min(room, machine.free_shared_bytes() / 2)
-    return int(min(cache_gb * 2**30, room / machine.sharers()))

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from common.data.decoding import read_header
+from common.data.duplicates.search import Search
 from common.data.folds import Cut, cut_folds, strata_of
 from common.data.joining import gather_splits, join
 from common.data.readers import read_dataset
@@ -23,20 +24,24 @@ POOLED_SHARES = {"test": 0.2, "val": 0.2}  # such sets have few defects
 Sources = Path | Sequence[Path]
 
 
-def open_dataset(sources: Sources, settings: DataSettings, cut: Cut | None = None) -> tuple[Dataset, Twins]:
-    dataset, twins = read_checked(sources, settings.group, bool(settings.folds))
+def open_dataset(
+    sources: Sources, settings: DataSettings, cut: Cut | None = None, search: Search | None = None
+) -> tuple[Dataset, Twins]:
+    dataset, twins = read_checked(sources, settings.group, bool(settings.folds), search)
     cut_splits(dataset, twins, settings, cut or {})
     return dataset, twins
 
 
-def read_checked(sources: Sources, group: str = "", to_fold: bool = False) -> tuple[Dataset, Twins]:
+def read_checked(
+    sources: Sources, group: str = "", to_fold: bool = False, search: Search | None = None
+) -> tuple[Dataset, Twins]:
     members = [read_dataset(path) for path in ([sources] if isinstance(sources, Path) else sources)]
     for member in members:
         refuse_if_broken(member)
         pool_if_defects_only_in_test(member)
     dataset = join(members)
     will_be_cut = to_fold or any("val" not in member.splits for member in members)
-    twins = Twins.find(dataset, group, within_train=will_be_cut)
+    twins = Twins.find(dataset, group, within_train=will_be_cut, earlier=search)
     refuse_if_broken(dataset)
     return dataset, twins
 
@@ -127,7 +132,7 @@ def read_backgrounds(folder: Path, dataset: Dataset, known_twins: Twins | None =
     good = [Record.of(path, read_header(path).size) for path in paths]
     known = [record for records in dataset.splits.values() for record in records]
     together = dataclasses.replace(dataset, splits={"train": known, "val": good})
-    all_twins = Twins.find(together, within_train=False)
+    all_twins = Twins.find(together, within_train=False, known=known_twins.sketches if known_twins else None)
     twins = all_twins.earlier_twins(together, "val")
     refuse_if_broken(dataset)
     copies = [(record, twin) for record, twin in zip(good, twins) if twin]

@@ -1,7 +1,7 @@
 """Which of a data set's images belong together: copies of one picture, and the groups that their names declare."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,8 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from common.data import memory
 from common.data.duplicates import find_duplicates
+from common.data.duplicates.search import Search, question_of
+from common.data.duplicates.sketches import Sketch
 from common.data.records import SPLITS, Dataset, Problem, Record
 from common.errors import UserError
 
@@ -22,25 +24,50 @@ class Twins:
     exact: dict[Path, str]  # a digest of its pixels
     imprints: dict[Path, np.ndarray]
     links: list[tuple[Path, Path]]  # pairs that show the same picture, enough to join each family of them
-    bit_depth: int | None  # learnt while decoding them: the bits that the 16-bit files among them use
+    search: Search  # on which all of those rest
+    sketches: dict[Path, Sketch]  # if it was made just now; they spare a further search its decoding
 
     @classmethod
-    def find(cls, dataset: Dataset, group: str = "", within_train: bool = True) -> "Twins":
-        """Copies `within_train` matter only for cutting a split from it, and take most of the time."""
+    def find(
+        cls,
+        dataset: Dataset,
+        group: str = "",
+        within_train: bool = True,
+        earlier: Search | None = None,
+        known: Mapping[Path, Sketch] | None = None,
+    ) -> "Twins":
+        """Copies `within_train` matter only for cutting a split from it, and take most of the time.
+
+        An `earlier` search stands in for a new one if nothing has changed since.
+        """
         records = dataset.all_records()
-        held_out = {record.path for name in ("val", "test") for record in dataset.splits.get(name, [])}
         paths = [record.path for record in records]
-        links, sketches = find_duplicates(records, dataset.problems, [path in held_out for path in paths], within_train)
+        held_out_paths = {record.path for name in ("val", "test") for record in dataset.splits.get(name, [])}
+        held_out = [path in held_out_paths for path in paths]
+        question = question_of(records, held_out, within_train)
+        sketches: list[Sketch] = []
+        if earlier and earlier.question == question:
+            search = earlier
+        else:
+            links, sketches = find_duplicates(records, dataset.problems, held_out, within_train, known or {})
+            search = _summary(question, links, sketches)
+
         families = DisjointSet(range(len(paths)))
-        for pair in [*links, *_grouped(dataset, records, group)]:
+        for pair in [*search.links.tolist(), *_grouped(dataset, records, group)]:
             families.merge(*pair)
         return cls(
             near={path: families[index] for index, path in enumerate(paths)},
-            exact={path: sketch.digest for path, sketch in zip(paths, sketches)},
-            imprints={path: memory.imprint_of(sketch.thumbnail) for path, sketch in zip(paths, sketches)},
-            links=[(paths[a], paths[b]) for a, b in links],
-            bit_depth=max((sketch.bit_depth for sketch in sketches if sketch.bit_depth), default=None),
+            exact=dict(zip(paths, search.digests.tolist())),
+            imprints=dict(zip(paths, search.imprints)),
+            links=[(paths[a], paths[b]) for a, b in search.links],
+            search=search,
+            sketches=dict(zip(paths, sketches)),
         )
+
+    @property
+    def bit_depth(self) -> int | None:
+        """That the 16-bit files among them use."""
+        return self.search.bit_depth or None
 
     def earlier_twins(self, dataset: Dataset, split: str) -> list[Record | None]:
         """For each image of a split, a twin that training has seen, or (for test) that chose the checkpoint."""
@@ -80,6 +107,16 @@ def refuse_idle_group(dataset: Dataset, pattern: str) -> None:
         raise UserError(
             rf"group={pattern} matches no file name, such as {example}. It is a regular expression: coil(\d+)."
         )
+
+
+def _summary(question: str, links: list[tuple[int, int]], sketches: list[Sketch]) -> Search:
+    return Search(
+        question,
+        links=np.array(links, np.int64).reshape(-1, 2),
+        digests=np.array([sketch.digest for sketch in sketches]),
+        imprints=np.array([memory.imprint_of(sketch.thumbnail) for sketch in sketches]),
+        bit_depth=max((sketch.bit_depth or 0 for sketch in sketches), default=0),
+    )
 
 
 def _grouped(dataset: Dataset, records: list[Record], pattern: str) -> list[tuple[int, int]]:

@@ -18,7 +18,7 @@ from common.detector import Batch
 def stream(batches: Batches, first_step: int, workers: int, pinned: bool) -> Iterator[Batch]:
     cv2.setNumThreads(0)  # OpenCV's own threads would compete with the workers, and do not survive a fork
     if workers:
-        batches.source.share_with_workers()
+        batches.source.cache.share_with_workers()
     loader = DataLoader(
         batches,
         batch_size=None,

@@ -24,10 +24,11 @@ def compare_verdicts(
     if not sources or not all(source.exists() for source in sources):
         return None
     try:
-        paths = [record.path for record in open_split(sources, checkpoint.data, checkpoint=checkpoint).records]
+        split = open_split(sources, checkpoint.data, checkpoint=checkpoint, run_folder=weights.parent)
     except UserError as error:
         warnings.warn(f"The validation images cannot be read. {error}", stacklevel=1)
         return None
+    paths = [record.path for record in split.records]
     pairs = zip(Predictor.load(weights, experiment, **settings)(paths), Predictor.load(exported)(paths))
     differences = [
         f"{ours.frame.name}: {_outcome(ours)} with the checkpoint, {_outcome(theirs)} with the export"

@@ -82,7 +82,7 @@ def evaluate(
     predictor = Predictor(network, checkpoint.description, batch_size)
     wishes = override(Wishes(), wished) if wished else checkpoint.data.wishes
     data = own_data(weights, checkpoint) if data is None else data
-    opened = open_split(data, override(checkpoint.data, grouping), split, good, checkpoint)
+    opened = open_split(data, override(checkpoint.data, grouping), split, good, checkpoint, run_folder=weights.parent)
     make_room(predictor, opened.records, settings)
 
     scorer = Scorer(predictor, opened, wishes)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from common.data.duplicates.search import Search
 from common.data.folds import folded_digests, was_folded
 from common.data.records import Dataset, Record
 from common.data.splits import cut_splits, held_out_before, read_backgrounds, read_checked
@@ -51,12 +52,14 @@ def open_split(
     good: str | Path | None = None,
     checkpoint: Checkpoint | None = None,
     whole: bool = False,
+    run_folder: Path | None = None,
 ) -> Split:
     """A set in one piece is scored `whole` if so asked, or if a checkpoint held none of it out."""
     sources = [require_path(source, "data set") for source in as_list(data) or settings.sources]
     if not sources:
         raise UserError("Name the data set with --data.")
-    dataset, twins = read_checked(sources, settings.group, bool(settings.folds))
+    search = Search.kept_in(run_folder) if run_folder else None
+    dataset, twins = read_checked(sources, settings.group, bool(settings.folds), search)
     cut = checkpoint.cut if checkpoint else {}
     if checkpoint and not was_folded(dataset, twins, cut):
         settings = dataclasses.replace(settings, folds=0, held_out_fold=0)

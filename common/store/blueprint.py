@@ -103,8 +103,7 @@ class Blueprint:
 
     def _find(self, supplied: Supplied) -> Experiment:
         """A stored name is never imported. Among several classes of that name, the one from the same file is meant."""
-        if supplied is None or isinstance(supplied, Experiment | str | Path):
-            supplied = [supplied] if supplied else []
+        supplied = candidates(supplied)
         likeness = {}
         for index, candidate in enumerate(supplied):
             kind = type(_loaded(candidate))
@@ -118,6 +117,12 @@ class Blueprint:
                 f"This run used its own experiment class, {self.class_name}: name its file{file} with --exp."
             )
         return _loaded(supplied[best])  # again, so that what it imports later are its own siblings
+
+
+def candidates(supplied: Supplied) -> list[Experiment | str | Path]:
+    if not supplied:
+        return []
+    return [supplied] if isinstance(supplied, Experiment | str | Path) else list(supplied)
 
 
 def stock_architecture(family: str) -> type[Architecture]:

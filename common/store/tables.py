@@ -35,6 +35,9 @@ class Row:
         """The folder of its runs. Tables that share a row share the runs."""
         return "_".join([self.name, *as_words(self.settings)]).replace(os.sep, "-")
 
+    def folder(self, seed: int) -> str:
+        return f"{self.key}/seed-{seed}"
+
     def is_of(self, name: str) -> bool:
         """A paper's own name stands for its full model."""
         return self.name == name or (name in FAMILIES and self.name == f"{name}_full")

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from common.data.cache import cache_room
 from common.data.coco_files import write_labels, write_results
 from common.data.loader import pad_targets
 from common.data.readers import read_dataset
 from common.data.records import Dataset, Detections, Record
-from common.data.source import cache_budget
 from common.data.splits import refuse_if_broken
 from common.data.synthetic import CLASSES, write_synthetic
 from common.data.workers import stream
@@ -97,9 +97,9 @@ class Benchmark:
         experiment = dataclasses.replace(self.experiment, epochs=10**6)
         with tempfile.TemporaryDirectory() as scratch:
             dataset = self.dataset or read_dataset(write_synthetic(Path(scratch), {"train": 64}, experiment.size))
-            cache_bytes = cache_budget(experiment.cache_gb, workers=0)
-            batches = build_batches(dataset.split("train"), dataset.classes, experiment, cache_bytes)
-            for index in range(len(batches.source.filled)):
+            room = cache_room(experiment.cache_gb, workers=0)
+            batches = build_batches(dataset.split("train"), dataset.classes, experiment, room)
+            for index in range(len(batches.source.cache)):
                 batches.source.pixels(index)
             arriving = stream(batches, 0, workers=0, pinned=False)
             seconds = np.median(self._times(lambda: [next(arriving) for _ in range(4)]))

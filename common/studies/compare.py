@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from common.data.coco_files import read_results
+from common.data.duplicates.search import Search
 from common.data.records import Dataset, Detections, Record
 from common.data.splits import open_dataset
 from common.errors import UserError
@@ -23,7 +24,7 @@ from common.inference.out_of_fold import leaked_out_of_fold, pooled
 from common.inference.predictor import Predictor
 from common.overrides import override
 from common.runtime import Runtime
-from common.store.blueprint import Supplied
+from common.store.blueprint import Supplied, candidates
 from common.store.checkpoint import load_checkpoint
 from common.store.tables import Table, load_table
 from common.studies import comparison_charts, comparison_tables, rows
@@ -97,7 +98,8 @@ def compare(
 
     first = load_checkpoint(runs[0].best) if runs else None
     data_settings = first.data if first else override(Experiment(), settings)
-    dataset, twins = open_dataset(_data_of(runs, data), data_settings, first.cut if first else None)
+    search = Search.kept_in(runs[0].folder) if runs else None
+    dataset, twins = open_dataset(_data_of(runs, data), data_settings, first.cut if first else None, search)
     split = split or ("test" if "test" in dataset.splits else "val")
     for run in runs:
         _require_same_cut(run, dataset, split)
@@ -151,9 +153,8 @@ def compare(
 
 def _with_table_files(given: Supplied, table: Table | None, configs: list[Config]) -> Supplied:
     """The user has named the table, and with it the files that its rows' models may need."""
-    files = [given] if isinstance(given, Experiment | str | Path) else list(given or ())
     names = {config.name for config in configs}
-    return files + [row.source for row in (table.rows if table else ()) if row.name in names]
+    return candidates(given) + [row.source for row in (table.rows if table else ()) if row.name in names]
 
 
 def _require_same_cut(run: Run, dataset: Dataset, split: str) -> None:

@@ -23,7 +23,7 @@ from common.studies.latencies import latency_table
 from common.studies.rows import departure_notes
 from common.text import csv_table, markdown_table, markdown_text
 from common.training import Run
-from common.values import AUTO, as_word
+from common.values import as_word
 
 FIRST_SEED = 42
 ROOT = Path("runs/reproduce")
@@ -136,7 +136,7 @@ class _Study:
         return Trial(Blueprint.of_experiment(row.experiment_under(changes)).settings, weights)
 
     def _job(self, row: Row, seed: int) -> Job:
-        run = Run(self.out / row.key / f"seed-{seed}")
+        run = Run(self.out / row.folder(seed))
         trial = self._trial(row, seed)
         if run.config_file.exists():
             _refuse_if_different(run, trial.settings | {"weights": trial.weights})
@@ -147,7 +147,7 @@ class _Study:
 
 def _refuse_if_different(run: Run, wanted: dict[str, Any]) -> None:
     config = run.config
-    stored = config.recipe.settings | dict.fromkeys(config.plan, AUTO) | {"weights": config.weights}
+    stored = config.as_asked | {"weights": config.weights}
     for key, value in wanted.items():
         if key not in (*names_of(RuntimeSettings), "bit_depth", "threshold_by") and value != stored.get(key):
             raise UserError(f"{run.folder} was run with {key}={as_word(stored.get(key))}. Choose another --out.")

@@ -12,7 +12,7 @@ from common.store.protocols import NOT_OF_THE_RECIPE, Trial, departures
 from common.store.tables import Row, Table
 from common.studies.comparison import Entry
 from common.training.run import Config, Run
-from common.values import AUTO, as_word
+from common.values import as_word
 
 SEED_SUFFIX = re.compile(r"[-_. ]seed[-_]?\d+$")
 
@@ -94,13 +94,13 @@ def _row_of(run: Run, table: Table | None) -> Row | None:
     config = run.config
     rows = [row for row in table.rows if row.is_of(config.name)]
     for row in rows:
-        if f"/{row.key}/seed-{config.recipe.settings['seed']}/" in f"{run.folder.as_posix()}/":
+        if f"/{row.folder(config.recipe.settings['seed'])}/" in f"{run.folder.as_posix()}/":
             return row
     return min(rows, key=lambda row: len(departures(_as_asked(config), table, row)), default=None)
 
 
 def _as_asked(config: Config, training_images: int | None = None) -> Trial:
-    return Trial(config.recipe.settings | dict.fromkeys(config.plan, AUTO), config.weights, training_images)
+    return Trial(config.as_asked, config.weights, training_images)
 
 
 def rows_left(table: Table | None, entries: list[Entry]) -> list[Entry]:

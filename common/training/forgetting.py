@@ -44,7 +44,7 @@ def changes_since(
 
     sources = own_data(start, checkpoint)
     if not set(sources) <= set(experiment.sources) and all(source.exists() for source in sources):
-        former = open_split(sources, checkpoint.data, checkpoint=checkpoint)
+        former = open_split(sources, checkpoint.data, checkpoint=checkpoint, run_folder=start.parent)
         seen = former.leaked | former.twins.recognise(former.records, data.trained_on)
         changes += _changes(EARLIER, former.records, seen, former.dataset.classes, earlier, tuned)
     return changes

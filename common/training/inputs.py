@@ -10,7 +10,9 @@ import numpy as np
 
 from common import ranks
 from common.data.augment import Augmenter
+from common.data.cache import Room
 from common.data.crops import Cropper
+from common.data.duplicates.search import Search
 from common.data.folds import Cut
 from common.data.loader import Batches, repeat_factors
 from common.data.records import Dataset, Record
@@ -38,10 +40,15 @@ class TrainingData:
 
     @classmethod
     def read(
-        cls, sources: list[Path], settings: DataSettings, earlier: Checkpoint | None, cut: Cut | None = None
+        cls,
+        sources: list[Path],
+        settings: DataSettings,
+        earlier: Checkpoint | None,
+        cut: Cut | None = None,
+        search: Search | None = None,
     ) -> "TrainingData":
         """`earlier` is the checkpoint that the run starts or goes on from. Its cut is kept, unless one is given."""
-        dataset, twins = open_dataset(sources, settings, cut or (earlier.cut if earlier else {}))
+        dataset, twins = open_dataset(sources, settings, cut or (earlier.cut if earlier else {}), search)
         refuse_idle_group(dataset, settings.group)
         dataset.problems += classes_absent_from(dataset, settings.validate_on)
         for split in dict.fromkeys(("train", settings.validate_on)):
@@ -50,6 +57,7 @@ class TrainingData:
         chooses_thresholds = "train" if settings.is_final_of_folds else settings.validate_on
         goes_by_part(dataset.split(chooses_thresholds), settings)  # to refuse an impossible wish before training
         training = training_records(dataset, settings, twins)
+        twins.sketches.clear()  # they are large, and the backgrounds were the last to need them
         leaked = twins.leaked(dataset, settings.validate_on, earlier.trained_on if earlier else None)
         if settings.validate_on == "train":
             leaked[:] = False  # that is by design, and no other scores could be shown
@@ -70,11 +78,13 @@ def training_records(dataset: Dataset, settings: DataSettings, twins: Twins | No
     return [*dataset.split("train"), *backgrounds]
 
 
-def build_batches(records: list[Record], classes: list[str], experiment: Experiment, cache_bytes: int = 0) -> Batches:
+def build_batches(
+    records: list[Record], classes: list[str], experiment: Experiment, room: Room | None = None
+) -> Batches:
     """This rank's. They hold only the groups of settings that they need, which any worker can be sent."""
     if experiment.crop:  # the cache takes the first images, and crops return most often to those with defects
         records = sorted(records, key=lambda record: not len(record.labels))
-    source = ImageSource(records, experiment, cache_bytes)
+    source = ImageSource(records, experiment, room)
     repeats = repeat_factors(source, classes, experiment.repeat)
     augmentation = extract(Augmentation, values_of(experiment))
     cropper = Cropper(source, augmentation, repeats) if experiment.crop else None

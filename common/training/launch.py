@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from common import ranks
+from common.data.cache import cache_room
+from common.data.duplicates.search import Search
 from common.data.loader import share_of
-from common.data.source import cache_budget
 from common.data.synthetic import write_synthetic
 from common.detector import BoxCensus, Detector
 from common.errors import UserError
@@ -62,7 +63,7 @@ def train(
         run, training_data = launch.train()
         for fold in fold_requests(launch.request, run):
             launch.say(f"Fold {fold.experiment.held_out_fold} of {fold.experiment.folds}")
-            Launch(fold, runtime, held, launch.verbose, is_a_fold=True).train()
+            Launch(fold, runtime, held, launch.verbose, is_a_fold=True, search=training_data.twins.search).train()
         if ranks.leads():
             conclude(run, launch.request, training_data, runtime, launch.say)
         ranks.wait_for_all()  # so that the run is whole on every rank
@@ -76,6 +77,7 @@ class Launch:
     held: contextlib.ExitStack  # keeps other processes out of the run's folder
     verbose: bool
     is_a_fold: bool = False  # of a run that has already said what they share
+    search: Search | None = None  # for duplicates, if that run has made it
 
     def train(self) -> tuple[Run, TrainingData]:
         if not (self.request.resumed or is_open(self.request.experiment, "batch_size")):
@@ -92,8 +94,8 @@ class Launch:
         if ranks.leads() and not self.is_a_fold:
             self._announce(data)
 
-        cache_bytes = cache_budget(experiment.cache_gb, self.runtime.workers(experiment.workers))
-        batches = build_batches(data.training, data.dataset.classes, experiment, cache_bytes)
+        room = cache_room(experiment.cache_gb, self.runtime.workers(experiment.workers))
+        batches = build_batches(data.training, data.dataset.classes, experiment, room)
         torch.manual_seed(experiment.seed)  # the same weights on every rank
         model = experiment.build_model(len(data.dataset.classes))
         if not last:
@@ -101,14 +103,14 @@ class Launch:
         learner = Learner(model, experiment, Schedule(experiment, batches.per_epoch), self.runtime)
         self.say(messages.frozen_summary(model))
         self.say(messages.too_few_candidates(model, batches.source))
-        self.say(messages.uncached(batches.source, experiment))
+        self.say(messages.cache_note(batches.source))
 
         run = run or self._take_folder()  # only now, so that a mistake above leaves nothing behind
         logbook = Logbook(run, experiment, learner, data, self.verbose)
         if last:
             logbook.resume_from(last)
         del last, start
-        self._record(run, first_epoch=len(logbook.history) + 1)
+        self._record(run, data, first_epoch=len(logbook.history) + 1)
         self.say(f"Run:     {run.folder}{' (resumed)' if self.request.resumed else ''}")
         with logbook:
             fit(experiment, learner, batches, data, logbook)
@@ -136,7 +138,8 @@ class Launch:
         """This also settles the bit depth."""
         experiment = self.request.experiment
         sources = [_demo_data(run)] if run and self.request.demo else experiment.sources
-        data = TrainingData.read(sources, experiment, earlier, self.request.cut)
+        search = self.search or (Search.kept_in(run.folder) if run else None)
+        data = ranks.by_leader(lambda: TrainingData.read(sources, experiment, earlier, self.request.cut, search))
         self.request = self.request.with_settings(bit_depth=experiment.bit_depth or data.twins.bit_depth)
         return data
 
@@ -163,12 +166,13 @@ class Launch:
             self.say(f"Weights: {self.request.weights}. {transfer}")
             self.say(messages.other_architecture(transfer.source, self.request.experiment))
 
-    def _record(self, run: Run, first_epoch: int) -> None:
+    def _record(self, run: Run, data: TrainingData, first_epoch: int) -> None:
         ranks.wait_for_all()
         if ranks.leads():
             earlier = run.config.launches
             launch = record_launch(self.request, run.folder, first_epoch, self.runtime, earlier)
             run.write_config(self.request.config([*earlier, launch]))
+            data.twins.search.save(run.folder)
 
     def say(self, text: str | None) -> None:
         if text and self.verbose:

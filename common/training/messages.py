@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from common import ranks
+from common.data.cache import disk_folder
 from common.data.records import Dataset, Record
 from common.data.source import ImageSource
 from common.data.survey import Survey
@@ -56,7 +57,8 @@ def banner(request: Request, data: TrainingData, runtime: Runtime) -> str:
     size = "{}×{}".format(*experiment.size)
     if experiment.sample_size != experiment.size:
         size += " in crops of {}×{}".format(*experiment.sample_size)
-    lines.append(f"Recipe:  {request.name}, {size}, batch {experiment.batch_size}, {experiment.epochs} epochs")
+    epochs = "1 epoch" if experiment.epochs == 1 else f"{experiment.epochs} epochs"
+    lines.append(f"Recipe:  {request.name}, {size}, batch {experiment.batch_size}, {epochs}")
     lines += [] if request.demo else protocol_lines(request, dataset)
     lines += plan_lines(experiment, request.plan)
     lines.append(f"Device:  {runtime}{_shares(experiment)}")
@@ -94,16 +96,19 @@ def shrunk_too_far(experiment: Experiment, records: list[Record], classes: list[
     )
 
 
-def uncached(source: ImageSource, experiment: Experiment) -> str | None:
-    """Crops return again and again to the images with defects, and use little of what they decode."""
-    faulty = np.flatnonzero(np.diff(source.row_starts))
-    cached = np.mean(faulty < len(source.filled))
-    if experiment.sample_size == experiment.size or cached > 0.9:
-        return None
-    return (
-        f"Slow:    the cache holds {cached:.0%} of the images with defects, and the others are decoded for each crop. "
-        "Raise cache_gb or workers, or lower image_size."
-    )
+def cache_note(source: ImageSource) -> str | None:
+    """Only if the decoded images do not fit in memory."""
+    cache = source.cache
+    notes = []
+    if cache.disk:
+        gigabytes = len(cache.disk.bytes) / 2**30
+        notes.append(f"{gigabytes:.1f} GB of decoded images lie in a temporary file in {disk_folder()}.")
+    if len(cache) < len(source):
+        notes.append(
+            f"Only {len(cache) / len(source):.0%} of the images fit, and the rest are decoded at each use, which is "
+            "slow. Raise cache_gb or workers, or set TMPDIR to a larger disk."
+        )
+    return f"Cache:   {' '.join(notes)}" if notes else None
 
 
 def other_architecture(start: Checkpoint, experiment: Experiment) -> str | None:

@@ -13,6 +13,7 @@ from common.settings import DataSettings
 from common.store.blueprint import Blueprint
 from common.store.checkpoint import load_checkpoint
 from common.store.versions import FORMAT_VERSION, upgrade
+from common.values import AUTO
 
 Line = dict[str, Any]  # an epoch's metrics
 
@@ -28,6 +29,11 @@ class Config:
     overridden: dict[str, Any] | None  # the experiment's own values, where the run's differ; None if not known
     plan: dict[str, str]  # the settings that were worked out from the data, each with its reason
     launches: list[dict[str, Any]]  # the first, and one for each resuming
+
+    @property
+    def as_asked(self) -> dict[str, Any]:
+        """The settings before they were planned."""
+        return self.recipe.settings | dict.fromkeys(self.plan, AUTO)
 
 
 @dataclass(frozen=True)

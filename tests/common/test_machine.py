@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from common import machine
-from common.data.source import cache_budget
+from common.data.cache import cache_room
 from common.errors import UserError
 from common.runtime import Runtime
 from common.settings import RuntimeSettings
@@ -31,10 +31,10 @@ def inside(tmp_path, monkeypatch):
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_the_cache_keeps_to_its_share_of_a_containers_memory(container, inside, monkeypatch):
     inside(CONTAINERS[container])
-    assert cache_budget(8, workers=0) == GIB and cache_budget(0.5, workers=0) == GIB / 2
+    assert cache_room(8, workers=0).memory == GIB and cache_room(0.5, workers=0).memory == GIB / 2
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setenv(machine.JOBS_VARIABLE, "4")
-    assert cache_budget(8, workers=0) == GIB / 8
+    assert cache_room(8, workers=0).memory == GIB / 8
 
 
 def test_a_containers_share_of_the_cores_counts(inside):

@@ -6,7 +6,8 @@
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from scipy.cluster.hierarchy import DisjointSet
@@ -28,10 +29,14 @@ class Duplicates(NamedTuple):
 
 
 def find_duplicates(
-    records: Sequence[Record], problems: list[Problem], held_out: Sequence[bool], among_the_rest: bool
+    records: Sequence[Record],
+    problems: list[Problem],
+    held_out: Sequence[bool],
+    among_the_rest: bool,
+    known: Mapping[Path, Sketch],
 ) -> Duplicates:
-    """Of the `held_out` images, and perhaps `among_the_rest`. It decodes them all, and so finds the damaged ones."""
-    sketches = sketch_all(records, problems)
+    """Of the `held_out` images, and perhaps `among_the_rest`. It decodes all but the `known`, and names the damaged."""
+    sketches = sketch_all(records, problems, known)
     first_of_digest: dict[str, int] = {}
     links = [(first_of_digest.setdefault(sketch.digest, index), index) for index, sketch in enumerate(sketches)]
     held_digests = {sketch.digest for sketch, held in zip(sketches, held_out) if held}
@@ -44,7 +49,8 @@ def find_duplicates(
     )
     links += [(distinct[a], distinct[b]) for a, b in twins]
     links += _roboflow_copies(records)
-    return Duplicates(list(dict.fromkeys((a, b) for a, b in links if a != b)), sketches)
+    links = list(dict.fromkeys((a, b) for a, b in links if a != b))
+    return Duplicates(links, [sketch._replace(grey=None) for sketch in sketches])
 
 
 def _twins(
@@ -60,7 +66,8 @@ def _twins(
 
     @functools.lru_cache(maxsize=16)
     def picture(index: int) -> Picture:
-        return Picture.of(read_grey(records[index].path), records[index].boxes)
+        grey = sketches[index].grey
+        return Picture.of(read_grey(records[index].path) if grey is None else grey, records[index].boxes)
 
     def verify(candidate: Candidate) -> bool:
         first, second, whole, place = candidate

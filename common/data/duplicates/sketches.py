@@ -2,13 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from common import machine
 from common.data.decoding import UnreadableImage, read_rgb
 from common.data.images import bits_used, map_ahead, read_image, to_eight_bits
 from common.data.records import Problem, Record
@@ -16,6 +17,7 @@ from common.data.records import Problem, Record
 SIDE = 64  # of a thumbnail
 FEATURE_AREA = 256 * 256  # of the image in which corners are looked for
 FEATURES = 160
+GREY_SHARE = 1 / 8  # of the memory, for pictures that are kept to be compared; the rest are decoded again for that
 LEVELS, LEVEL_STEP = 4, 1.25  # corners are found over this range of sizes, which is how far a crop may be enlarged
 
 
@@ -33,10 +35,18 @@ class Sketch(NamedTuple):
     features: Features | None
     bit_depth: int | None = None  # that a 16-bit file uses
     readable: bool = True
+    grey: np.ndarray | None = None  # the whole picture, while the search lasts
 
 
-def sketch_all(records: Sequence[Record], problems: list[Problem]) -> list[Sketch]:
+def sketch_all(records: Sequence[Record], problems: list[Problem], known: Mapping[Path, Sketch]) -> list[Sketch]:
+    new = [record for record in records if record.path not in known]
+    pixels = np.cumsum([math.prod(record.size) for record in new])
+    room = GREY_SHARE * machine.memory_bytes() / machine.jobs()
+    kept_whole = {record.path for record, so_far in zip(new, pixels) if so_far <= room}
+
     def sketch(path: Path) -> Sketch:
+        if path in known:
+            return known[path]
         try:
             image = read_rgb(path)
         except UnreadableImage as error:
@@ -45,7 +55,9 @@ def sketch_all(records: Sequence[Record], problems: list[Problem]) -> list[Sketc
         grey = cv2.cvtColor(to_eight_bits(image), cv2.COLOR_RGB2GRAY)
         thumbnail = cv2.resize(grey, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
         bit_depth = bits_used(image) if image.dtype == np.uint16 else None
-        return Sketch(hashlib.sha256(image.data).hexdigest()[:20], grey.shape, thumbnail, _features(grey), bit_depth)
+        digest = hashlib.sha256(image.data).hexdigest()[:20]
+        whole = grey if path in kept_whole else None
+        return Sketch(digest, grey.shape, thumbnail, _features(grey), bit_depth, grey=whole)
 
     chunks = (records[start : start + 8] for start in range(0, len(records), 8))
     sketched = map_ahead(lambda chunk: [sketch(record.path) for record in chunk], chunks)

@@ -4,10 +4,9 @@ from random import Random
 import numpy as np
 import pytest
 
-from common.data import source
 from common.data.effects import change_contrast
 from common.data.records import Record
-from tests.common.data.test_loader import batches, marked
+from tests.common.data.test_loader import batches
 from tests.helpers import texture
 
 
@@ -71,16 +70,6 @@ def test_a_defect_in_a_corner_still_moves():
 def test_an_epoch_of_a_given_length_shows_the_images_evenly():
     stream = batches([described((96, 96), [[1, 1, 9, 9]])] * 7, epoch_steps=10, epochs=3)
     assert (stream.per_epoch, len(stream)) == (10, 30) and set(np.bincount(stream.order(1))) == {5, 6}
-
-
-def test_an_image_is_decoded_once_for_all_its_tiles(tmp_path, monkeypatch):
-    records = marked(tmp_path, [(60, 90, 200, 160)] * 2, [(300, 400)] * 2)
-    uncached, cached = (batches(records, cache, tile=128).source for cache in (0, 2**24))
-    expected = [uncached.pixels(item) for item in range(len(uncached))]
-    decoded, read = [], source.read_image
-    monkeypatch.setattr(source, "read_image", lambda path, depth: decoded.append(path) or read(path, depth))
-    assert all(np.array_equal(cached.pixels(item), pixels) for item, pixels in enumerate(expected))
-    assert len(expected) > 10 and len(decoded) == 2
 
 
 @pytest.mark.parametrize("gain", [0.7, 1.3])

@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from common.data import workers
+from common.data.cache import Room
 from common.data.effects import recolour
 from common.data.loader import Batches
 from common.data.records import Record
@@ -33,7 +34,7 @@ def marked(folder, boxes, sizes):
 
 
 def batches(records, cache=0, kind=Experiment, **settings):
-    return build_batches(records, ["a", "b"], kind(**PLAIN | settings), cache)
+    return build_batches(records, ["a", "b"], kind(**PLAIN | settings), Room(cache))
 
 
 @pytest.fixture
@@ -88,9 +89,9 @@ def test_neither_workers_nor_the_cache_change_a_batch_and_workers_share_the_cach
         list(workers.stream(cached, 1, workers=2, pinned=False)), [direct[step] for step in range(1, 6)], atol=0, rtol=0
     )
     assert (
-        0 < len(cached.source.filled) < len(records)
-        and cached.source.filled.all()
-        and len(cached.source.cache) <= 60_000
+        0 < len(cached.source.cache) < len(records)
+        and cached.source.cache.filled.all()
+        and len(cached.source.cache.memory) <= 60_000
     )
 
 

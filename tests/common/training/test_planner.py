@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from common import backbones
+from common.data.cache import Room
 from common.data.images import fitted_size, read_image
 from common.data.records import Record
 from common.data.synthetic import write_synthetic
@@ -93,13 +94,11 @@ def test_the_plan_tells_how_long_a_large_validation_takes():
     assert float(re.search(r"([\d.]+) to validate", reason)[1]) > 30
 
 
-def test_a_cache_that_is_too_small_for_crops_is_mentioned():
+def test_a_cache_that_is_too_small_is_mentioned():
     records = parts((600, 600), (7, 7))
     experiment = planned(records)[0]
-    said = [
-        messages.uncached(build_batches(records, ["a"], experiment, size).source, experiment) for size in (2**24, 2**26)
-    ]
-    assert "holds 38%" in said[0] and said[1] is None
+    sources = [build_batches(records, ["a"], experiment, Room(size)).source for size in (2**24, 2**26)]
+    assert "Only 38%" in messages.cache_note(sources[0]) and messages.cache_note(sources[1]) is None
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -7,6 +7,7 @@ from filelock import FileLock
 
 from common.cli import run
 from common.data.synthetic import write_synthetic
+from common.inference import exporting
 from tests.helpers import TINY
 
 
@@ -19,6 +20,24 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def blank_charts(request, monkeypatch):
+    """Drawing a report's charts takes a quarter of a tiny run."""
+    if not request.node.get_closest_marker("draws"):
+        for module in ("common.reports.page", "common.studies.compare"):
+            monkeypatch.setattr(f"{module}.as_png", lambda figure: b"")
+
+
+@pytest.fixture
+def exports_quickly(monkeypatch):
+    """For tests of what surrounds the graph, since tracing a real one takes many seconds."""
+
+    def pixels_as_candidates(self, images):
+        return images[:, 0, :8, :7].float().split(4, -1)
+
+    monkeypatch.setattr("common.inference.network.Decoded.forward", pixels_as_candidates)
 
 
 @pytest.fixture(scope="session")
@@ -74,6 +93,23 @@ def trained(easy_data, made_once):
     """The folder of a PPFS-YOLO run that has learnt the easy set."""
     recipe = "epochs=16 batch_size=8 image_size=96 warmup_epochs=1 mosaic=0 mixup=0 zoom=0.1 precision=auto"
     return made_once("yolo", training("ppfs", easy_data, *recipe.split()))
+
+
+@pytest.fixture
+def traced_once(trained, made_once, monkeypatch):
+    """For tests that export nothing but that run's network."""
+    onnx = pytest.importorskip("onnx")
+    check = exporting._checked_network
+
+    def remembered(*words):
+        def make(path):
+            proto, difference = check(*words)
+            torch.save([proto.SerializeToString(), difference], path)
+
+        content, difference = torch.load(made_once("traced", make), weights_only=False)
+        return onnx.load_from_string(content), difference
+
+    monkeypatch.setattr(exporting, "_checked_network", remembered)
 
 
 @pytest.fixture(scope="session")

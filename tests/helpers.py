@@ -30,6 +30,7 @@ TINY = {
     "ppfs": f"{_SMALL} scale=n images_per_step=8 mosaic_off_epochs=1 warmup_epochs=0.5".split(),
     "ffmde": f"{_SMALL} queries=12 denoising=6 warmup_steps=2".split(),
 }
+PLAINEST = ["architecture=yolov8", "fsf=false", "fim=false"]  # a third of the layers, where the model is not the point
 
 
 def tiny(name, *words):
@@ -66,12 +67,24 @@ def as_vector(tensors):
 
 
 def torchrun(ranks, *words, **options):
+    launcher = ["-m", "torch.distributed.run", "--master_addr=127.0.0.1", f"--master_port={_free_port()}"]
+    return _python(*launcher, f"--nproc_per_node={ranks}", *words, **options)
+
+
+def forked_ranks(ranks, *words, **options):
+    """In place of torchrun where that itself is not the point: each of its processes takes seconds to start."""
+    return _python(ROOT / "tests/forked_ranks.py", ranks, _free_port(), *words, **options)
+
+
+def _free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--master_addr=127.0.0.1", f"--master_port={port}"]
+        return probe.getsockname()[1]
+
+
+def _python(*words, **options):
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    return subprocess.Popen([*launcher, f"--nproc_per_node={ranks}", *map(str, words)], env=environment, **options)
+    return subprocess.Popen([sys.executable, *map(str, words)], env=environment, **options)
 
 
 def finish(process):

@@ -14,10 +14,11 @@ from common.inference import Predictor, evaluate, export
 from common.overrides import split_words
 from common.store.experiment_files import load_experiment, run_file
 from common.training import Run, train
-from tests.helpers import ROOT, TINY, command, make
+from tests.helpers import PLAINEST, ROOT, TINY, command, make
 
 BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.DOTALL)
 EXAMPLES = {block.split()[1]: block for block in BLOCKS}
+OF_ANY_MODEL = {"ppfs", "wide", "diou", "balanced", "glare"}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,8 @@ def examples(tmp_path_factory):
 def trial(examples, tiny_data, tmp_path):
     def run(name, out="run", **settings):
         source = examples / f"{name}.py" if f"{name}.py" in EXAMPLES else name
-        small = split_words(TINY["ppfs" if hasattr(load_experiment(source), "fsf") else "ffmde"])
+        words = TINY["ppfs" if hasattr(load_experiment(source), "fsf") else "ffmde"]
+        small = split_words([*words, *(PLAINEST if name in OF_ANY_MODEL else ())])
         return train(source, tiny_data, out=tmp_path / out, **small | {"epochs": 1} | settings)
 
     return run
@@ -49,7 +51,7 @@ def test_settings(trial):
     assert trial("wide").config.recipe.settings["box_weight"] == 5
 
 
-def test_own_models_need_their_files_which_compare_takes_together(trial, examples, tmp_path, capsys):
+def test_own_models_need_their_files_which_compare_takes_together(trial, examples, tmp_path, capsys, request):
     mobile, gated = trial("mobile", "mobile"), trial("gated", "gated", gated="o5")
     assert any(".block." in name for name in weights(mobile.best) if name.startswith("backbone."))
     assert {name.split(".")[1] for name in weights(gated.best) if ".fc1." in name} == {"o5"}
@@ -59,6 +61,7 @@ def test_own_models_need_their_files_which_compare_takes_together(trial, example
     files = ["--exp", examples / "gated.py", "--exp", examples / "mobile.py"]
     assert command("compare", mobile.folder, gated.folder, *files, "--out", tmp_path / "table") == 0
     assert "| gated | all |" in capsys.readouterr().out
+    request.getfixturevalue("exports_quickly")
     exported = export(mobile.best, experiment=examples / "mobile.py").path
     assert Predictor.load(exported).nms_iou == 0.7 and str(examples).encode() not in exported.read_bytes()
 
@@ -94,9 +97,11 @@ def test_an_augmentation_gives_the_same_run_in_spawned_workers(trial, examples, 
     plain = trial("ppfs", "plain", quarter_turns=0.75, rotation=10, blur=1.0, noise=0.02)
     assert here.metrics["loss/class"] != plain.metrics["loss/class"]
     spawning = "import sys, multiprocessing, common.cli as cli; multiprocessing.set_start_method('spawn'); "
-    words = ["--exp", examples / "glare.py", "--data", tiny_data, "--out", tmp_path / "spawned", *TINY["ppfs"]]
+    words = ["--exp", examples / "glare.py", "--data", tiny_data, "--out", tmp_path / "spawned"]
     launcher = [sys.executable, "-c", spawning + "sys.exit(cli.run('train'))"]
-    subprocess.run([*launcher, *words, "epochs=1", "workers=1"], cwd=ROOT, check=True, timeout=120)
+    subprocess.run(
+        [*launcher, *words, *TINY["ppfs"], *PLAINEST, "epochs=1", "workers=1"], cwd=ROOT, check=True, timeout=120
+    )
     assert_close(weights(Run(tmp_path / "spawned").best), weights(here.best), atol=0, rtol=0)
 
 
@@ -113,7 +118,9 @@ def test_a_logger_sees_each_epoch(trial):
     assert (run.folder / "scores.csv").read_text().split() == [f"{x['epoch']},{x['map50']}" for x in run.history]
 
 
-def test_the_python_interface(examples, tiny_data, tmp_path, monkeypatch, capsys):
+def test_the_python_interface(examples, tiny_data, tmp_path, monkeypatch, capsys, exports_quickly):
     monkeypatch.chdir(tmp_path)
-    exported = run_file(examples / "study.py").study(tiny_data, scale="n", image_size=64, epochs=1)
+    exported = run_file(examples / "study.py").study(
+        tiny_data, architecture="yolov8", scale="n", image_size=64, epochs=1
+    )
     assert exported.exists() and "against ppfs fsf=false" in capsys.readouterr().out

@@ -15,10 +15,11 @@ from common.fonts import legible
 from common.inference.network import Decoded
 from common.inference.predictor import Predictor
 from common.reports.gradcam import grad_cam
-from common.store.checkpoint import load_checkpoint
+from common.store.checkpoint import Checkpoint, load_checkpoint
 from common.store.experiment_files import load_experiment
 from common.studies.costs import model_size
 from ffmde.cem import Embedding
+from ffmde.lohcs import LOHCS
 from tests.helpers import ROOT, command, make, refusal
 
 
@@ -152,6 +153,7 @@ def test_namesakes_videos_and_an_unreadable_file(trained, easy_data, tmp_path, c
     assert "never overwritten" in refusal(capsys, "predict", "--weights", trained / "best.pt", folder, "--out", out)
 
 
+@pytest.mark.draws
 def test_users_names_stay_text_in_pages_and_spreadsheets(trained, easy_data, tmp_path):
     names = ["=1+1", "<script>$\\x$", "锈蚀"]
     torch.save(torch.load(trained / "best.pt") | {"classes": names}, tmp_path / "odd.pt")
@@ -169,10 +171,24 @@ def test_a_name_that_no_font_has_gets_a_stand_in():
     assert legible("\U0010fffd A7", "class 2")[0] == "class 2 A7" and legible("Ржавчина", "class 2")[0] == "Ржавчина"
 
 
+def without_repeats(model):
+    """Tracing takes a second for every few layers, and many of FF-MDE's are alike."""
+    del model.decoder.layers[2:]
+    nodes = [module for module in model.modules() if isinstance(module, LOHCS)]
+    for node in nodes[1:]:
+        node.body = torch.nn.Identity()
+    return model
+
+
 @pytest.mark.parametrize("run", ["trained", "detr_run"])
-def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp_path, capsys):
+def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp_path, capsys, monkeypatch):
     onnx = pytest.importorskip("onnx")
     weights, exported = request.getfixturevalue(run) / "best.pt", tmp_path / "model.onnx"
+    if run == "trained":
+        request.getfixturevalue("traced_once")
+    else:
+        build_model = Checkpoint.build_model
+        monkeypatch.setattr(Checkpoint, "build_model", lambda *words: without_repeats(build_model(*words)))
     assert command("export", "--weights", weights, "--out", exported) == 0
     assert not {"DFT", "STFT"} & {node.op_type for node in onnx.load(exported).graph.node}
     assert str(ROOT).encode() not in exported.read_bytes()
@@ -192,8 +208,11 @@ def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp
 
 def test_an_unstable_model_is_blamed_and_not_the_libraries(trained, tmp_path, capsys, monkeypatch):
     pytest.importorskip("onnxruntime")
-    forward = Decoded.forward  # with a first layer that makes rounding errors a million times larger:
-    monkeypatch.setattr(Decoded, "forward", lambda self, images: forward(self, (1e6 * images.cumsum(-1)).sin()))
+
+    def magnify_rounding(self, images):
+        return (1e6 * images.cumsum(-1)).sin().reshape(images.shape[0], -1, 8).split(4, -1)
+
+    monkeypatch.setattr(Decoded, "forward", magnify_rounding)
     words = ["--weights", trained / "best.pt", "--out", tmp_path / "a.onnx"]
     assert "numerically unstable" in refusal(capsys, "export", *words) and not list(tmp_path.iterdir())
 

@@ -62,6 +62,7 @@ def test_a_setting_goes_to_the_rows_that_have_it(capsys):
     assert "same file name and settings" in refusal(capsys, "reproduce", "ppfs-sweep", "--dry-run", "gamma=0.3")
 
 
+@pytest.mark.draws
 def test_a_table_is_run_resumed_skipped_and_compared(tiny_data, tmp_path, capsys):
     words = [
         "ppfs-8",
@@ -74,6 +75,7 @@ def test_a_table_is_run_resumed_skipped_and_compared(tiny_data, tmp_path, capsys
         "--seeds",
         1,
         *TINY["ppfs"],
+        "architecture=yolov8",
     ]
     assert command("reproduce", *words, "--jobs", 2) == 0
     assert states(capsys) == ["start", "start"]

@@ -22,9 +22,16 @@ pytest.importorskip("onnxruntime")
 
 
 @pytest.fixture(scope="module")
-def exported(trained, tmp_path_factory):
-    out = tmp_path_factory.mktemp("export") / "best-end-to-end.onnx"
-    return export(trained / "best.pt", out, end_to_end=True)
+def exports():
+    return []
+
+
+@pytest.fixture
+def exported(exports, trained, tmp_path_factory, traced_once):
+    if not exports:
+        out = tmp_path_factory.mktemp("export") / "best-end-to-end.onnx"
+        exports.append(export(trained / "best.pt", out, end_to_end=True))
+    return exports[0]
 
 
 def panel_of(easy_data, rows, columns):
@@ -94,7 +101,7 @@ def test_the_file_finds_what_the_checkpoint_does_at_any_size(exported, trained, 
     assert next(file(np.full((1, 1), 120, np.uint8))).verdict == "pass"
 
 
-def test_tiling_is_inside_the_file(trained, easy_data, tmp_path):
+def test_tiling_is_inside_the_file(trained, easy_data, tmp_path, traced_once):
     settings = {"tile": 96, "tile_overlap": 0.3, "precision": "fp32"}
     file = Predictor.load(export(trained / "best.pt", tmp_path / "a.onnx", end_to_end=True, **settings).path)
     checkpoint = Predictor.load(trained / "best.pt", **settings)

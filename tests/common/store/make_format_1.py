@@ -4,8 +4,8 @@ import shutil
 import sys
 from pathlib import Path
 
-import torch
 from common.engine.run_folder import RunFolder
+from matplotlib.figure import Figure
 
 import ffmde.cem
 from common.cli import run
@@ -21,12 +21,13 @@ def keep_the_first_epoch(self, history):
 
 
 RunFolder.write_history = keep_the_first_epoch
+Figure.savefig = lambda *_, **__: None  # no test looks at the charts, and they are slow
 ffmde.cem.DROPOUT = 0  # the releases draw their random numbers in different orders
 for case in cases:
     name, file, *settings = case.split()
     folder = Path(out, name)
     assert run("train", ["--exp", file, "--data", data, "--out", str(folder), *settings]) == 0
-    if not torch.distributed.is_torchelastic_launched():
+    if name != "ranks":
         weights = ["--exp", file, "--weights", f"{folder}/best.pt", "precision=fp32", "device=cpu"]
         assert run("evaluate", [*weights, "--save-detections", f"{folder}.json"]) == 0
     if name == "fast":

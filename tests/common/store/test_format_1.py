@@ -15,7 +15,7 @@ from common.inference import Predictor, evaluate
 from common.store.checkpoint import load_checkpoint
 from common.studies.compare import compare
 from common.training import Run, train
-from tests.helpers import ROOT, TINY, as_vector, finish, make, read_json, torchrun
+from tests.helpers import ROOT, TINY, as_vector, finish, forked_ranks, make, read_json
 
 RELEASE = "d64820c301b4744e27972b11fe76f756ffe41f87"
 # As that release's manual has it: a subclass that changes the model and the loss.
@@ -61,7 +61,8 @@ def stored(tiny_data, tmp_path_factory):
     script = shutil.copy(Path(__file__).with_name("make_format_1.py"), folder)  # so that it imports the code beside it
     cases = [f"{name} {case}" for name, case in CASES.items()]
     subprocess.run([sys.executable, script, tiny_data, folder / "runs", *cases], cwd=folder, check=True)
-    assert finish(torchrun(2, script, tiny_data, folder / "runs", f"ranks ppfs {YOLO} batch_size=3", cwd=folder)) == 0
+    on_two_ranks = f"ranks experiments/yolo11n.py {YOLO} batch_size=3"
+    assert finish(forked_ranks(2, script, tiny_data, folder / "runs", on_two_ranks, cwd=folder)) == 0
     yield folder
     shutil.rmtree(folder)  # some gigabytes
 
@@ -107,7 +108,7 @@ def test_an_interrupted_run_ends_as_it_would_have(name, stored, monkeypatch):
 
 def test_a_run_of_two_ranks_goes_on_with_the_batch_that_they_had_between_them(stored):
     whole, broken = Run(stored / "runs/ranks"), Run(stored / "runs/ranks-interrupted")
-    assert finish(torchrun(2, ROOT / "tools/train.py", "--out", broken.folder, "--resume")) == 0
+    assert finish(forked_ranks(2, ROOT / "tools/train.py", "--out", broken.folder, "--resume")) == 0
     assert [run.config.recipe.settings["batch_size"] for run in (whole, broken)] == [3, 6]
     assert broken.history[1]["lr"] == whole.history[1]["lr"]
     assert broken.history[1]["updates"] == load_checkpoint(whole.last).training["learner"]["updates"]

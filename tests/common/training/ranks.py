@@ -1,4 +1,4 @@
-"""What test_distributed.py runs, in its own process and under torchrun: first updates, and then awkward batches."""
+"""What test_distributed.py runs, alone and on several ranks: first updates, and then awkward batches."""
 
 import sys
 
@@ -8,12 +8,13 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from common import ranks
 from common.data.loader import pad_targets
 from common.detector import Batch
-from tests.helpers import as_vector, learner_for, random_batch, snapshot, tiny, update
+from common.errors import UserError
+from tests.helpers import PLAINEST, as_vector, learner_for, random_batch, snapshot, tiny, update
 
 PLAIN_DESCENT = ["precision=fp32", "optimizer=sgd", "lr=0.01", "clip_norm=1e9", "weight_decay=0"]
 # The ranks' box counts differ, as do their fullest images, and with four ranks one has none.
 COUNTS = [[5, 1, 0, 0, 2, 1, 0, 1], [0, 1, 1, 1, 0, 0, 4, 3]]
-CASES = {"ppfs": [], "ffmde": [], "yolov10n": ["backbone=timm:test_efficientnet"]}
+CASES = {"ppfs": ["architecture=yolov8"], "ffmde": ["lohcs=false"], "yolov10n": ["backbone=timm:test_efficientnet"]}
 
 
 def own_share(batch):
@@ -34,12 +35,24 @@ def first_update(name):
 
 
 def exchanges(batches):
-    learner, calls = learner_for(tiny("ppfs")), []
+    learner, calls = learner_for(tiny("ppfs", *PLAINEST)), []
     learner.objective.register_comm_hook(
         None, lambda _, bucket: calls.append(bucket.is_last()) or allreduce_hook(None, bucket)
     )
     learner.update((random_batch(0, [1, 1]) for _ in range(batches)), range(batches))
     return sum(calls)
+
+
+def told_by_the_leader():
+    """Its rank, and whether its refusal arrived."""
+
+    def refuse():
+        raise UserError(f"from rank {ranks.rank()}")
+
+    try:
+        ranks.by_leader(refuse)
+    except UserError as error:
+        return torch.tensor([ranks.by_leader(ranks.rank), str(error) == "from rank 0"])
 
 
 def awkward_batches():
@@ -57,7 +70,7 @@ def awkward_batches():
 if __name__ == "__main__":
     with ranks.join(torch.device("cpu")):
         if ranks.world_size() == 2:
-            results = awkward_batches() | {"exchanges": exchanges(3)}
+            results = awkward_batches() | {"exchanges": exchanges(3), "told": told_by_the_leader()}
         else:
             results = {name: first_update(name) for name in CASES}
         if ranks.rank() < 2:

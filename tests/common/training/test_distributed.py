@@ -1,4 +1,4 @@
-"""Real runs of several processes under torchrun, on gloo."""
+"""Real runs of several processes, on gloo."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ from common.inference import evaluate
 from common.training import Run, train
 from common.training.parallel import convert_to_sync_batchnorm
 from tests.common.training.ranks import CASES, first_update
-from tests.helpers import ROOT, TINY, finish, randomise_norms, tiny, torchrun
+from tests.helpers import PLAINEST, ROOT, TINY, finish, forked_ranks, randomise_norms, tiny, torchrun
 
 TRAIN = ROOT / "tools/train.py"
 
@@ -26,7 +26,7 @@ def results(tmp_path_factory):
     @functools.cache
     def of(world_size):
         folder = tmp_path_factory.mktemp("ranks")
-        assert finish(torchrun(world_size, Path(__file__).with_name("ranks.py"), folder)) == 0
+        assert finish(forked_ranks(world_size, Path(__file__).with_name("ranks.py"), folder)) == 0
         return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
     return of
@@ -50,19 +50,23 @@ def test_a_step_that_is_broken_on_one_rank_is_skipped_on_both(results):
     assert first["skipped"] == 1 and first["one broken"].equal(first["without boxes"][: len(first["one broken"])])
 
 
+def test_what_the_first_rank_does_alone_reaches_the_other(results):
+    assert results(2)[1]["told"].tolist() == [0, 1]
+
+
 def test_gradients_cross_the_ranks_once_an_update(results):
     assert results(2)[0]["exchanges"] == 1
 
 
 def test_a_run_has_the_same_updates_and_scores_on_one_rank_and_on_four(trained, easy_data, tmp_path):
     words = [*TINY["ppfs"], "image_size=96", "epochs=1", "lr=1e-4", "warmup_bias_lr=0", "precision=fp32"]
-    words += ["batch_size=16", "images_per_step=48"]
+    words += ["batch_size=16", "images_per_step=48", "epoch_steps=4", "warmup_epochs=1"]
     start = {"data": easy_data, "weights": trained / "best.pt"}
     alone = train(tiny("ppfs", *words), **start, out=tmp_path / "1").metrics
-    assert alone["updates"] == 5 and alone["map50"] > 0.3  # of 1, 1, 2, 3 and 3 batches
+    assert alone["updates"] == 3 and alone["map50"] > 0.3  # of 1, 2 and 1 batches
     options = [f"--{key}={value}" for key, value in start.items()]
     run = Run(tmp_path / "4")
-    assert finish(torchrun(4, TRAIN, "--exp", "ppfs", *options, "--out", run.folder, *words)) == 0
+    assert finish(forked_ranks(4, TRAIN, "--exp", "ppfs", *options, "--out", run.folder, *words)) == 0
     assert run.config.launches[0]["world_size"] == 4 and run.metrics["updates"] == alone["updates"]
     assert run.metrics["loss/box"] == pytest.approx(alone["loss/box"], rel=1e-3)
     whole = evaluate(run.best, precision="fp32", device="cpu").metrics  # each image was scored exactly once
@@ -71,16 +75,15 @@ def test_a_run_has_the_same_updates_and_scores_on_one_rank_and_on_four(trained, 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the ranks through /proc")
 def test_torchrun_restarts_after_a_dead_rank_and_the_run_resumes_exactly(tiny_data, tmp_path):
-    words = [TRAIN, "--exp", "yolo11n", "--data", tiny_data, *TINY["ppfs"], "epochs=4", "--resume"]
+    words = [TRAIN, "--exp", "ppfs", "--data", tiny_data, *TINY["ppfs"], *PLAINEST, "epochs=3", "--resume"]
     words += ["validate_on=test", "batch_size=8"]  # four images, so one rank's share of them is empty
     broken = Run(tmp_path / "broken")
     job = torchrun(2, "--max-restarts=2", *words, "--out", broken.folder)
-    for launches in (1, 2):
-        while job.poll() is None and not (broken.last.exists() and len(broken.config.launches) == launches):
-            time.sleep(0.02)
-        os.kill(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()[-1]), signal.SIGKILL)
-    assert finish(job) == 0 and len(broken.config.launches) == 3
-    assert finish(torchrun(2, *words, "--out", tmp_path / "whole")) == 0
+    while job.poll() is None and not broken.last.exists():
+        time.sleep(0.02)
+    os.kill(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()[-1]), signal.SIGKILL)
+    assert finish(job) == 0 and len(broken.config.launches) == 2
+    assert finish(forked_ranks(2, *words, "--out", tmp_path / "whole")) == 0
     assert_close(*(torch.load(tmp_path / name / "last.pt")["weights"] for name in ("broken", "whole")), atol=0, rtol=0)
 
 

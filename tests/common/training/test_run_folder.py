@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from common.errors import UserError
 from common.files import hold, new_folder
 from common.training import Run, loop, train
-from tests.helpers import ROOT, TINY, command, make, refusal, tiny
+from tests.helpers import PLAINEST, ROOT, TINY, command, make, refusal, tiny
 
 SMALL = dict(word.split("=") for word in TINY["ppfs"] if not word.startswith("epochs"))
 FILE = """
@@ -96,10 +96,10 @@ def test_an_epoch_outlives_a_failed_validation(tiny_data, tmp_path, monkeypatch)
     def out_of_memory(*_):
         raise torch.OutOfMemoryError
 
-    whole = train(tiny("ppfs"), tiny_data, out=tmp_path / "whole")
+    whole = train(tiny("ppfs", *PLAINEST), tiny_data, out=tmp_path / "whole")
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(loop, "validate", out_of_memory)
-        train(tiny("ppfs"), tiny_data, out=tmp_path / "broken")
+        train(tiny("ppfs", *PLAINEST), tiny_data, out=tmp_path / "broken")
     trained, train_epoch = [], loop.train_epoch
     monkeypatch.setattr(loop, "train_epoch", lambda *words: trained.append(words[2]) or train_epoch(*words))
     broken = train(out=tmp_path / "broken", resume=True)
@@ -117,7 +117,7 @@ def test_validation_and_the_report_take_no_more_images_than_a_batch(tiny_data, t
             sizes.add(len(inputs[0]))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(watch):
-        train(tiny("ppfs", "batch_size=3", "epochs=1"), tiny_data, out=tmp_path)
+        train(tiny("ppfs", *PLAINEST, "batch_size=3", "epochs=1"), tiny_data, out=tmp_path)
     assert max(sizes) == 3
 
 
@@ -147,7 +147,7 @@ def test_fine_tuning_names_the_classes_that_it_drops(original, tiny_data, tmp_pa
 
 def test_a_mistake_in_the_experiment_leaves_no_folder(tiny_data, tmp_path):
     with pytest.raises(UserError, match="no parameter is named"):
-        train(tiny("ppfs", "freeze=spine"), tiny_data, out=tmp_path / "run")
+        train(tiny("ppfs", *PLAINEST, "freeze=spine"), tiny_data, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 

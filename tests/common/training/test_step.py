@@ -66,9 +66,11 @@ def test_the_average_has_the_datas_statistics_from_the_first_steps():
 
 
 TESTED_APART = {"tables", "distilled", "faster_rcnn", "retinanet_r50"}
+PARTS_OF_FFMDE_FULL = {"ffmde_mffn_atup", "ffmde_mffn_bbdes", "ffmde_mffn_tssa", "ffmde_mffn_tssa_atup"}
+TRAINED_HERE = {path.stem for path in EXPERIMENTS.glob("*.py")} - TESTED_APART - PARTS_OF_FFMDE_FULL
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in EXPERIMENTS.glob("*.py")} - TESTED_APART))
+@pytest.mark.parametrize("name", sorted(TRAINED_HERE))
 def test_every_experiment_lowers_its_loss(name):
     """Down the gradient alone and with the same noise each time, so that nothing else can pass for learning."""
     words = "optimizer=sgd momentum=0 weight_decay=0 warmup_epochs=0 warmup_steps=0 clip_norm=1 lr=0.01 precision=fp32"

@@ -16,11 +16,12 @@ from torch.testing import assert_close
 
 from common.training import loop
 from common.training.step import Learner
-from tests.helpers import ROOT, TINY, command, make, refusal
+from tests.helpers import PLAINEST, ROOT, TINY, command, make, refusal
 
 
 def words(name, data, out, *more):
-    return ["--exp", name, "--data", data, "--out", out, *TINY[name], "epochs=4", "mosaic_off_epochs=2", *more]
+    small = [*TINY[name], *(PLAINEST if name == "ppfs" else ())]
+    return ["--exp", name, "--data", data, "--out", out, *small, "epochs=4", "mosaic_off_epochs=2", *more]
 
 
 def history(run):
@@ -71,17 +72,25 @@ def test_a_resumed_run_equals_an_unbroken_one_with_any_workers(step, unbroken, t
     assert_same_run(tmp_path, unbroken)
 
 
-@pytest.mark.parametrize(("name", "optimizer"), [("ffmde", "adamw"), ("ppfs", "muon")])
-def test_other_optimisers_and_random_models_resume_exactly(name, optimizer, tiny_data, tmp_path, monkeypatch):
-    more = "epochs=2", f"optimizer={optimizer}"
-    assert (
-        command("train", *words(name, tiny_data, tmp_path / "whole", *more), "--resume") == 0
-    )  # nothing there: it starts
+def test_muon_resumes_exactly(tiny_data, tmp_path, monkeypatch):
+    def train_into(name, *flags):
+        more = "epochs=2", "optimizer=muon", "fsf=true", "fim=true"
+        return command("train", *words("ppfs", tiny_data, tmp_path / name, *more), *flags)
+
+    assert train_into("whole", "--resume") == 0  # nothing there: it starts
     with monkeypatch.context() as patch:
         stop_at(patch, 3)
-        assert command("train", *words(name, tiny_data, tmp_path / "broken", *more)) == 130
-    assert command("train", *words(name, tiny_data, tmp_path / "broken", *more), "--resume") == 0
+        assert train_into("broken") == 130
+    assert train_into("broken", "--resume") == 0
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_adamw_and_a_random_model_resume_exactly(detr_run, tiny_data, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        stop_at(patch, 3)
+        assert command("train", "--exp", "ffmde", "--data", tiny_data, "--out", tmp_path, *TINY["ffmde"]) == 130
+    assert command("train", "--out", tmp_path, "--resume") == 0
+    assert_same_run(detr_run, tmp_path)
 
 
 def launch(arguments, out):

@@ -11,6 +11,7 @@ from pathlib import Path
 JOBS_VARIABLE = "DEFECTDET_JOBS"  # how many runs share the machine; `reproduce --jobs` sets it
 CONTROL_GROUPS = Path("/sys/fs/cgroup")
 OWN_GROUPS = Path("/proc/self/cgroup")
+MOUNTS = Path("/proc/self/mounts")
 SHARED_MEMORY = Path("/dev/shm")
 
 
@@ -38,6 +39,15 @@ def memory_bytes() -> float:
 def free_shared_bytes() -> float:
     """Docker gives a container only 64 MB of it."""
     return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else math.inf
+
+
+def free_disk_bytes(folder: Path) -> int:
+    """Zero where that cannot be told, or the folder is really in memory, as /tmp often is."""
+    if not (MOUNTS.exists() and folder.is_dir()):
+        return 0
+    kinds = {Path(point): kind for _, point, kind, *_ in map(str.split, os.fsdecode(MOUNTS.read_bytes()).splitlines())}
+    kind = next((kinds[point] for point in (folder.resolve(), *folder.resolve().parents) if point in kinds), "")
+    return 0 if kind in ("tmpfs", "ramfs") else shutil.disk_usage(folder).free
 
 
 def driver_cuda_version() -> tuple[int, int] | None:

@@ -31,7 +31,7 @@ def join(device: torch.device) -> Iterator[None]:
     if dist.is_initialized() or not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         yield
         return
-    store, own_rank, count = next(dist.rendezvous("env://"))
+    store, own_rank, count = next(dist.rendezvous("env://", timeout=LONGEST_WAIT))
     # torchrun's store outlives a restart, and with it the dead ranks' addresses. Each attempt gets keys of its own.
     attempt = f"restart-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-run-{next(_joins)}"
     backend = "nccl" if device.type == "cuda" else "gloo"

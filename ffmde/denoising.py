@@ -1,7 +1,7 @@
 """Contrastive denoising (Zhang et al., 2023): noisy copies of the labels as extra queries, in training only.
 
-With M the batch's largest box count, each group holds M positive copies and then M negative ones, which lie further
-off. Spare slots follow the groups, up to D in all, so that the model's shapes do not change with M.
+With M the batch's largest box count, up to a limit, each group holds M positive copies and then M negative ones, which
+lie further off. Spare slots follow the groups, up to D in all, so that the model's shapes do not change with M.
 """
 
 import math

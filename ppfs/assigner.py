@@ -37,10 +37,11 @@ def assign(
 ) -> Assignment:
     """From predicted boxes (B, A, 4) and scores (B, A, K). With `keep_best`, a box ends up with one cell at most."""
     at_a_time = max(1, LARGEST_MATRIX // (targets.valid.shape[1] * len(centres)))
-    shares = [
-        _assign_images(its_boxes, its_scores, centres, Targets(*its_targets), picks, keep_best, least_quality)
-        for its_boxes, its_scores, *its_targets in zip(*(each.split(at_a_time) for each in (boxes, scores, *targets)))
-    ]
+    shares = []
+    for start in range(0, len(boxes), at_a_time):
+        some = slice(start, start + at_a_time)
+        labelled = Targets(targets.boxes[some], targets.labels[some], targets.valid[some])
+        shares.append(_assign_images(boxes[some], scores[some], centres, labelled, picks, keep_best, least_quality))
     owner, positive, quality = (torch.cat(parts) for parts in zip(*shares))
     return Assignment(
         boxes=targets.boxes.take_along_dim(owner[..., None], 1),

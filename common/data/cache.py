@@ -3,10 +3,11 @@
 import contextlib
 import mmap
 import os
-import shutil
 import tempfile
+import warnings
 import weakref
 from multiprocessing import reduction
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,13 +28,12 @@ def cache_room(cache_gb: float, workers: int) -> Room:
     memory = machine.memory_bytes() / 3
     if workers:
         memory = min(memory, machine.free_shared_bytes() / 2)
-    has_disk = cache_gb and hasattr(os, "posix_fallocate") and os.path.isdir(disk_folder())
-    disk = shutil.disk_usage(disk_folder()).free / 2 if has_disk else 0
+    disk = machine.free_disk_bytes(disk_folder()) / 2 if cache_gb else 0
     return Room(int(min(cache_gb * 2**30, memory / machine.sharers())), int(disk / machine.sharers()))
 
 
-def disk_folder() -> str:
-    return os.environ.get("TMPDIR") or "/var/tmp"  # /tmp is often itself in memory
+def disk_folder() -> Path:
+    return Path(os.environ.get("TMPDIR") or "/var/tmp")
 
 
 class PixelCache:
@@ -64,6 +64,7 @@ class PixelCache:
             self.memory.share_memory_()
             self.filled.share_memory_()
         except RuntimeError:  # something else took the shared memory since the room was measured
+            warnings.warn("Images are decoded at each use, since /dev/shm has no room for the cache.", stacklevel=1)
             self.memory = torch.empty(0, dtype=torch.uint8)
             self.filled = torch.zeros(0, dtype=torch.bool)
             self.disk = None

@@ -77,7 +77,7 @@ def map_ahead(
 ) -> Iterator[Result]:
     """`map` on threads, in order, and never more than `ahead` results in front of the reader.
 
-    `weigh` gives a result's bytes. There are then no more than HELD_BYTES of the heaviest so far, or two.
+    `weigh` gives a result's bytes. The lead then starts at two, and grows up to HELD_BYTES of the heaviest so far.
     """
     pending: deque[Future[Result]] = deque()
     allowed = min(ahead, 2) if weigh else ahead
@@ -88,7 +88,7 @@ def map_ahead(
             while len(pending) >= allowed:
                 heaviest = max(heaviest, weigh(pending[0].result()) if weigh else 0)
                 if heaviest:
-                    allowed = min(ahead, max(2, HELD_BYTES // heaviest))
+                    allowed = min(ahead, allowed + 1, max(2, HELD_BYTES // heaviest))
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -41,7 +41,7 @@ def read_checked(
         pool_if_defects_only_in_test(member)
     dataset = join(members)
     will_be_cut = to_fold or any("val" not in member.splits for member in members)
-    twins = Twins.find(dataset, group, within_train=will_be_cut, earlier=search)
+    twins = Twins.find(dataset, group, within_train=will_be_cut, kept_search=search)
     refuse_if_broken(dataset)
     return dataset, twins
 
@@ -132,7 +132,7 @@ def read_backgrounds(folder: Path, dataset: Dataset, known_twins: Twins | None =
     good = [Record.of(path, read_header(path).size) for path in paths]
     known = [record for records in dataset.splits.values() for record in records]
     together = dataclasses.replace(dataset, splits={"train": known, "val": good})
-    all_twins = Twins.find(together, within_train=False, known=known_twins.sketches if known_twins else None)
+    all_twins = Twins.find(together, within_train=False, sketched=known_twins.sketches if known_twins else None)
     twins = all_twins.earlier_twins(together, "val")
     refuse_if_broken(dataset)
     copies = [(record, twin) for record, twin in zip(good, twins) if twin]

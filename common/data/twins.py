@@ -33,12 +33,12 @@ class Twins:
         dataset: Dataset,
         group: str = "",
         within_train: bool = True,
-        earlier: Search | None = None,
-        known: Mapping[Path, Sketch] | None = None,
+        kept_search: Search | None = None,
+        sketched: Mapping[Path, Sketch] | None = None,
     ) -> "Twins":
         """Copies `within_train` matter only for cutting a split from it, and take most of the time.
 
-        An `earlier` search stands in for a new one if nothing has changed since.
+        A `kept_search` stands in for a new one if nothing has changed since. `sketched` images are not decoded again.
         """
         records = dataset.all_records()
         paths = [record.path for record in records]
@@ -46,10 +46,10 @@ class Twins:
         held_out = [path in held_out_paths for path in paths]
         question = question_of(records, held_out, within_train)
         sketches: list[Sketch] = []
-        if earlier and earlier.question == question:
-            search = earlier
+        if kept_search and kept_search.question == question:
+            search = kept_search
         else:
-            links, sketches = find_duplicates(records, dataset.problems, held_out, within_train, known or {})
+            links, sketches = find_duplicates(records, dataset.problems, held_out, within_train, sketched or {})
             search = _summary(question, links, sketches)
 
         families = DisjointSet(range(len(paths)))

@@ -204,12 +204,12 @@ class Predictor:
                 yield from its_views
 
         def next_batch() -> list[View]:
-            """A short one, if the images that wait for it are large."""
+            """A short one if its images are large; but of few lengths, since a GPU captures a graph for each."""
             batch = []
             for view in upcoming:
                 batch.append(view)
-                *earlier_images, _ = (prediction.image_bytes for prediction, _ in waiting)
-                if len(batch) == self.batch_size or sum(earlier_images) > HELD_BYTES:
+                held = sum(prediction.image_bytes for prediction, _ in list(waiting)[:-1])
+                if len(batch) == self.batch_size or (held > HELD_BYTES and len(batch).bit_count() == 1):
                     break
             return batch
 

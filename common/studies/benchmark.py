@@ -97,7 +97,7 @@ class Benchmark:
         experiment = dataclasses.replace(self.experiment, epochs=10**6)
         with tempfile.TemporaryDirectory() as scratch:
             dataset = self.dataset or read_dataset(write_synthetic(Path(scratch), {"train": 64}, experiment.size))
-            room = cache_room(experiment.cache_gb, workers=0)
+            room = cache_room(experiment.cache_gb, workers=0)._replace(disk=0)  # filling that could take hours
             batches = build_batches(dataset.split("train"), dataset.classes, experiment, room)
             for index in range(len(batches.source.cache)):
                 batches.source.pixels(index)

@@ -105,8 +105,8 @@ def cache_note(source: ImageSource) -> str | None:
         notes.append(f"{gigabytes:.1f} GB of decoded images lie in a temporary file in {disk_folder()}.")
     if len(cache) < len(source):
         notes.append(
-            f"Only {len(cache) / len(source):.0%} of the images fit, and the rest are decoded at each use, which is "
-            "slow. Raise cache_gb or workers, or set TMPDIR to a larger disk."
+            f"Only {100 * len(cache) // len(source)}% of the images fit, and the rest are decoded at each use, which "
+            "is slow. Raise cache_gb or workers, or on Linux set TMPDIR to a larger disk."
         )
     return f"Cache:   {' '.join(notes)}" if notes else None
 

@@ -14,6 +14,7 @@ from common.data.records import Record
 from common.files import write_atomically
 
 SEARCH_FILE = "duplicates.npz"  # in a run's folder
+METHOD = 1  # raise it with any change to what a search finds, so that kept ones are made again
 
 
 class Search(NamedTuple):
@@ -41,10 +42,10 @@ class Search(NamedTuple):
 
 def question_of(records: Sequence[Record], held_out: Sequence[bool], among_the_rest: bool) -> str:
     """It changes with any label, and whenever an image's file is written, moved or replaced."""
-    digest = hashlib.sha256(ascii((list(held_out), among_the_rest)).encode())
+    digest = hashlib.sha256(ascii((METHOD, list(held_out), among_the_rest)).encode())
     for record in records:
         digest.update(ascii(str(record.path)).encode() + record.boxes.tobytes() + record.labels.tobytes())
         with contextlib.suppress(OSError):  # the search itself names a file that is gone
             status = record.path.stat()
-            digest.update(ascii((status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+            digest.update(ascii((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
     return digest.hexdigest()

@@ -17,7 +17,7 @@ from common.data.records import Problem, Record
 SIDE = 64  # of a thumbnail
 FEATURE_AREA = 256 * 256  # of the image in which corners are looked for
 FEATURES = 160
-GREY_SHARE = 1 / 8  # of the memory, for pictures that are kept to be compared; the rest are decoded again for that
+GREY_BYTES = 2**31  # of pictures that are kept to be compared; the rest are decoded again for that
 LEVELS, LEVEL_STEP = 4, 1.25  # corners are found over this range of sizes, which is how far a crop may be enlarged
 
 
@@ -41,7 +41,7 @@ class Sketch(NamedTuple):
 def sketch_all(records: Sequence[Record], problems: list[Problem], known: Mapping[Path, Sketch]) -> list[Sketch]:
     new = [record for record in records if record.path not in known]
     pixels = np.cumsum([math.prod(record.size) for record in new])
-    room = GREY_SHARE * machine.memory_bytes() / machine.jobs()
+    room = min(GREY_BYTES, machine.memory_bytes() / 8 / machine.jobs())
     kept_whole = {record.path for record, so_far in zip(new, pixels) if so_far <= room}
 
     def sketch(path: Path) -> Sketch:

@@ -130,6 +130,7 @@ def test_rows_that_start_unequally_get_no_verdict_and_the_banner_says_how_a_run_
     assert scores["last_map50"] == scores["map50"] > 0  # its only epoch
 
 
+@pytest.mark.draws
 def test_the_docs_own_table_is_swept_and_pooled_over_data_sets(tiny_data, tmp_path, monkeypatch):
     def in_this_process(jobs, at_a_time):
         return [job for job in jobs if command("train", *job.words)]

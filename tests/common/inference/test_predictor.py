@@ -59,7 +59,7 @@ def test_a_slanting_scratch_is_joined_across_seams_and_its_neighbours_stay_apart
     )
 
 
-@pytest.mark.parametrize(("limit", "held"), [(SQUARE.size, range(3, 5)), (2**27, range(20, 27))])
+@pytest.mark.parametrize(("limit", "held"), [(SQUARE.size, range(3, 7)), (2**27, range(20, 27))])
 def test_few_images_are_held_at_a_time_if_they_are_large(limit, held, monkeypatch):
     for module in ("data.images", "inference.predictor"):
         monkeypatch.setattr(f"common.{module}.HELD_BYTES", limit)

@@ -14,7 +14,7 @@ from tests.helpers import PLAINEST, as_vector, learner_for, random_batch, snapsh
 PLAIN_DESCENT = ["precision=fp32", "optimizer=sgd", "lr=0.01", "clip_norm=1e9", "weight_decay=0"]
 # The ranks' box counts differ, as do their fullest images, and with four ranks one has none.
 COUNTS = [[5, 1, 0, 0, 2, 1, 0, 1], [0, 1, 1, 1, 0, 0, 4, 3]]
-CASES = {"ppfs": ["architecture=yolov8"], "ffmde": ["lohcs=false"], "yolov10n": ["backbone=timm:test_efficientnet"]}
+CASES = {"ppfs": ["architecture=yolov8"], "ffmde": [], "yolov10n": ["backbone=timm:test_efficientnet"]}
 
 
 def own_share(batch):

@@ -98,7 +98,7 @@ def test_a_cache_that_is_too_small_is_mentioned():
     records = parts((600, 600), (7, 7))
     experiment = planned(records)[0]
     sources = [build_batches(records, ["a"], experiment, Room(size)).source for size in (2**24, 2**26)]
-    assert "Only 38%" in messages.cache_note(sources[0]) and messages.cache_note(sources[1]) is None
+    assert "Only 37%" in messages.cache_note(sources[0]) and messages.cache_note(sources[1]) is None
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -30,7 +30,7 @@ TINY = {
     "ppfs": f"{_SMALL} scale=n images_per_step=8 mosaic_off_epochs=1 warmup_epochs=0.5".split(),
     "ffmde": f"{_SMALL} queries=12 denoising=6 warmup_steps=2".split(),
 }
-PLAINEST = ["architecture=yolov8", "fsf=false", "fim=false"]  # a third of the layers, where the model is not the point
+PLAINEST = ["architecture=yolov8", "fsf=false", "fim=false"]  # far fewer layers, where the model is not the point
 
 
 def tiny(name, *words):

@@ -72,6 +72,7 @@ PPFS_FUTURE = [
     Row("adaptive λ", "ppfs_adaptive", pretrained=True),
     Row("second-order prior", "ppfs_curvature", pretrained=True),
 ]
+PPFS_DISTILLED = [Row("YOLO12n", "yolo12s", {"scale": "n"}), Row("with a teacher", "distilled")]
 PPFS_PLANNED = [
     Row("fast.py", "fast"),
     Row("+ FSF + FIM, λ = 0", "fast", {"fsf": True, "fim": True, "physics_weight": 0.0}),
@@ -156,6 +157,7 @@ tables = {
     "ppfs-10": Table("PPFS-YOLO, Table 10: transfer to KolektorSDD2", PPFS_10, KOLEKTOR, scores_last=True),
     "ppfs-sweep": Table("PPFS-YOLO: sensitivity to λ, the rate's boost, the gate bias and γ", PPFS_SWEEP, CONTAINER),
     "ppfs-future": Table("PPFS-YOLO: two ideas from its future work", PPFS_FUTURE, CONTAINER),
+    "ppfs-distilled": Table("Both papers' future work: a small model that learns from a large one", PPFS_DISTILLED),
     "ppfs-planned": Table("PPFS-YOLO's modules under our own recipe", PPFS_PLANNED),
     "ffmde-2": Table("FF-MDE, Table 2: ablation on NEU-DET", ablation(0), NEU),
     "ffmde-3": Table("FF-MDE, Table 3: ablation on GC10-DET", ablation(1), GC10),

@@ -1,7 +1,8 @@
 """Train every row of a paper's table, or of your own, over several seeds; then compare them.
 
 Finished runs are skipped and unfinished ones resumed, so the same command can be given again after any stop.
-Tables: ppfs-6 (with 7 and 11), ppfs-8, ppfs-9, ppfs-10, ppfs-sweep, ppfs-future, ppfs-planned, ffmde-2 to ffmde-5.
+Tables: ppfs-6 (with 7 and 11), ppfs-8, ppfs-9, ppfs-10, ppfs-sweep, ppfs-future, ppfs-distilled, ppfs-planned,
+ffmde-2 to ffmde-5.
 """
 
 import argparse

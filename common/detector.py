@@ -79,6 +79,10 @@ class Detector(nn.Module):
         """The module whose first argument is the feature pyramid, where Grad-CAM listens."""
         raise UserError(f"Grad-CAM needs a `head_module`, which {type(self).__name__} does not have.")
 
+    def precise_modules(self) -> list[nn.Module]:
+        """Those whose convolutions `export --int8` leaves in floating point."""
+        return []
+
     def class_layers(self) -> list[nn.Module]:
         """The layers whose parameters have a row for each class, so that weights can be matched by class name."""
         raise NotImplementedError

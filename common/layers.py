@@ -45,6 +45,20 @@ def fold(model: Model) -> Model:
         return replace(copy.deepcopy(model)).eval().requires_grad_(False)
 
 
+class Mergeable(nn.Module):
+    """A block whose folded layers can run as fewer and larger ones. Their padding is no part of the model's size."""
+
+    def merged(self) -> nn.Module:
+        raise NotImplementedError
+
+
+def merge_blocks(folded: Model) -> Model:
+    """In place."""
+    for name, child in folded.named_children():
+        setattr(folded, name, child.merged() if isinstance(child, Mergeable) else merge_blocks(child))
+    return folded
+
+
 def batch_norm(channels: int) -> nn.BatchNorm2d:
     return nn.BatchNorm2d(channels, eps=1e-3, momentum=0.03)
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from common.layers import Aggregate, Unit, depthwise_unit, linear_unit
+from common.layers import Aggregate, Mergeable, Unit, depthwise_unit, linear_unit
+from ffmde.merged_msdc import MergedMSDC, can_merge
 
 WIDTH = 192
 KERNELS = {3: (1, 3, 5), 4: (3, 5, 7), 5: (5, 7, 9)}  # by level: our reading of the paper's "kernel selection"
@@ -19,7 +20,7 @@ def shift(x: Tensor, parts: int = 1) -> Tensor:
     return torch.cat(rolled, -1).flatten(-2).permute(0, 3, 1, 2)
 
 
-class MSDC(nn.Module):
+class MSDC(Mergeable):
     """(B, C, H, W) -> the same: widen, give each third its own kernel size, shift, narrow again.
 
     The paper shuffles the thirds together before the shift. Shifting within each third moves the same channels the
@@ -36,6 +37,10 @@ class MSDC(nn.Module):
         parts = self.widen(x).chunk(len(self.scales), 1)
         scaled = torch.cat([unit(part) for unit, part in zip(self.scales, parts)], 1)
         return x + self.narrow(shift(scaled, len(self.scales)))
+
+    def merged(self) -> nn.Module:
+        units = [self.widen, *self.scales, self.narrow]
+        return MergedMSDC(units, shift) if type(self) is MSDC and can_merge(units) else self
 
 
 def msdc_blocks(level: int, inputs: int, outputs: int) -> Aggregate:

@@ -86,6 +86,9 @@ class DETR(Detector):
     def head_module(self) -> nn.Module:
         return self.decoder
 
+    def precise_modules(self) -> list[nn.Module]:
+        return [self.decoder]
+
     def class_layers(self) -> list[nn.Module]:
         return [*self.decoder.class_heads, self.decoder.label_embedding]
 

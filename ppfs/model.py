@@ -127,5 +127,8 @@ class YOLO(Detector):
     def heads(self) -> list[Head]:
         return [module for module in self.children() if isinstance(module, Head)]
 
+    def precise_modules(self) -> list[nn.Module]:
+        return [layer for head in self.heads() for layer in head.box_outputs() + head.class_outputs()]
+
     def class_layers(self) -> list[nn.Module]:
         return [layer for head in self.heads() for layer in head.class_outputs()]

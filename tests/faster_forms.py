@@ -1,5 +1,6 @@
 """`python -m tests.faster_forms`: each of our own forms, timed in turns with the plain one that it stands in for."""
 
+import copy
 import math
 import statistics
 import time
@@ -7,7 +8,7 @@ import time
 import torch
 import torch.nn.functional as F
 
-from common.layers import attend
+from common.layers import attend, fold, merge_blocks
 from common.runtime import Runtime
 from common.settings import RuntimeSettings
 from common.store.experiment_files import load_experiment
@@ -15,7 +16,7 @@ from common.training.muon import Muon
 from common.training.statistics import RunningStatistics, statistics_of
 from ffmde.atup import BilinearUnit
 from ffmde.cem import standardised_products
-from ffmde.lohcs import shift
+from ffmde.lohcs import MSDC, shift
 from ppfs.experiment import PPFSExperiment
 from ppfs.fourier import irfft2, rfft2
 
@@ -45,6 +46,12 @@ def cem_norm():
 def msdc_shuffle():
     x = feature_map(1, 192, 80, 80)
     return lambda: shift(x, 3), lambda: shift(F.channel_shuffle(x, 3))
+
+
+def msdc_merged():
+    plain = fold(torch.nn.Sequential(MSDC(96, (3, 5, 7)))).to(torch.bfloat16, memory_format=torch.channels_last)
+    merged, x = merge_blocks(copy.deepcopy(plain)).to(memory_format=torch.channels_last), feature_map(1, 96, 40, 40)
+    return lambda: merged(x), lambda: plain(x)
 
 
 def atup_order():
@@ -85,7 +92,7 @@ def seconds(work):
 if __name__ == "__main__":
     print(Runtime.choose(RuntimeSettings(device="cpu")))
     torch.set_grad_enabled(False)
-    for case in (fourier, attention, cem_norm, msdc_shuffle, atup_order, muon, running_statistics):
+    for case in (fourier, attention, cem_norm, msdc_shuffle, msdc_merged, atup_order, muon, running_statistics):
         forms = case()
         ours, plain = (1e3 * statistics.median(taken) for taken in zip(*([*map(seconds, forms)] for _ in range(60))))
         print(f"{case.__name__:<20} ours {ours:.2f} ms, plain {plain:.2f} ms: {plain / ours:.1f}×")

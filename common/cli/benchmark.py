@@ -1,4 +1,4 @@
-"""Measure an experiment's size, latency, throughput, step, loader and evaluator, and each module's cost."""
+"""Measure what an experiment costs with random weights, or how fast a checkpoint or an export runs."""
 
 import argparse
 from pathlib import Path
@@ -11,42 +11,64 @@ from common.overrides import override, split_words
 from common.store.experiment_files import load_experiment
 from common.text import table
 
-PARTS = ("size", "latency", "throughput", "step", "loader", "modules", "evaluator", "pycocotools")
+OF_AN_EXPERIMENT = ("size", "latency", "throughput", "step", "loader", "modules", "evaluator")
+ON_REQUEST = ("pycocotools",)
+OF_WEIGHTS = ("size", "latency", "throughput", "files")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--exp", required=True, metavar="FILE", help=EXPERIMENT_HELP)
+    parser.add_argument("--exp", metavar="FILE", help=f"{EXPERIMENT_HELP}; with --weights, only for your own model")
+    parser.add_argument("--weights", type=Path, metavar="FILE", help="a checkpoint or an .onnx file")
     parser.add_argument(
-        "--data", action="append", metavar="PATH", help="for the loader and the class count (default: synthetic, 3)"
+        "--data", action="append", metavar="PATH", help="for the loader, the class count and files (default: synthetic)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures")
-    parser.add_argument("--only", default=",".join(PARTS[:-1]), metavar="PARTS", help=f"some of {','.join(PARTS)}")
+    parts = f"some of {','.join(OF_AN_EXPERIMENT + ON_REQUEST)}; with --weights, of {','.join(OF_WEIGHTS)}"
+    parser.add_argument("--only", metavar="PARTS", help=parts)
     parser.add_argument("--seconds", type=float, default=3.0, help="for each timing (default: %(default)s)")
-    add_settings(parser, "override any of the settings below")
+    add_settings(parser, "override any of the settings below; with --weights, those that predict takes, such as engine")
     list_settings_in_help(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
-    experiment = override(load_experiment(arguments.exp), split_words(arguments.settings))
-    if not set(parts := arguments.only.split(",")) <= set(PARTS):
-        raise UserError(f"--only takes some of {','.join(PARTS)}, not '{arguments.only}'.")
-    data = one_data_set(arguments.data) or experiment.data
-    path = require_path(data, "data set") if data else None
-    import torch
+    if not (arguments.exp or arguments.weights):
+        raise UserError("Give --exp or --weights.")
+    usual = OF_WEIGHTS if arguments.weights else OF_AN_EXPERIMENT
+    known = OF_WEIGHTS if arguments.weights else OF_AN_EXPERIMENT + ON_REQUEST
+    parts = arguments.only.split(",") if arguments.only else usual
+    if not set(parts) <= set(known):
+        raise UserError(f"--only takes some of {','.join(known)}, not '{arguments.only}'.")
 
-    from common.studies.benchmark import Benchmark
-
-    benchmark = Benchmark.of(experiment, path, arguments.seconds)
-    experiment, runtime = benchmark.experiment, benchmark.runtime
-    result: dict[str, Any] = {"device": str(runtime), "torch": torch.__version__}
-    result |= {"image_size": experiment.size, "batch_size": experiment.batch_size}
-    print(f"{arguments.exp} on {runtime}; {experiment.size[0]}×{experiment.size[1]}, batch {experiment.batch_size}")
+    benchmark = _benchmark(arguments)
+    result = benchmark.conditions()
+    where = f"in {result['engine']} on {result['device']}"
+    height, width = result["image_size"]
+    print(f"{arguments.weights or arguments.exp} {where}; {height}×{width}, batch {result['batch_size']}")
     for part in parts:
         figures = getattr(benchmark, part)()
         result |= figures
-        print(_as_text(figures), flush=True)
+        if figures:
+            print(_as_text(figures), flush=True)
     if arguments.json:
         write_json(arguments.json, result)
+
+
+def _benchmark(arguments: argparse.Namespace) -> Any:
+    settings = split_words(arguments.settings)
+    named = one_data_set(arguments.data)
+    data = require_path(named, "data set") if named else None
+    if arguments.weights:
+        weights = require_path(arguments.weights, "checkpoint")
+        from common.studies.weights_benchmark import WeightsBenchmark
+
+        return WeightsBenchmark(weights, arguments.exp, data, arguments.seconds, settings)
+
+    experiment = override(load_experiment(arguments.exp), settings)
+    if not data and experiment.data:
+        data = require_path(experiment.data, "data set")
+    from common.studies.benchmark import Benchmark
+
+    return Benchmark.of(experiment, data, arguments.seconds)
 
 
 def _as_text(figures: dict[str, Any]) -> str:

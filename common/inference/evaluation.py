@@ -78,7 +78,7 @@ def evaluate(
     grouping = {"group": settings.pop("group")} if "group" in settings else {}
     if (wished or calibrate) and threshold is None:
         settings.setdefault("precision", "fp32")  # in which `predict` settles close calls
-    network, checkpoint, batch_size = open_network(weights, experiment, settings)
+    network, checkpoint, batch_size, _ = open_network(weights, experiment, settings)
     predictor = Predictor(network, checkpoint.description, batch_size)
     wishes = override(Wishes(), wished) if wished else checkpoint.data.wishes
     data = own_data(weights, checkpoint) if data is None else data

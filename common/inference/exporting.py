@@ -11,13 +11,17 @@ from torch import Tensor
 from common.data.synthetic import draw_panel
 from common.errors import UserError
 from common.files import write_atomically
-from common.inference.agreement import Agreement, compare_verdicts
-from common.inference.loading import with_settings
+from common.inference.agreement import Agreement, Int8Scores, check_int8, compare_verdicts, open_validation
+from common.inference.engines import Engine, end_to_end_engine
+from common.inference.engines.onnx_runtime import as_input, network_of, start_session
+from common.inference.loading import InferenceSettings, with_settings
 from common.inference.network import Decoded
-from common.inference.onnx import EndToEnd, as_input, metadata_of, network_of, require_onnx, start_session, trace
+from common.inference.onnx import EndToEnd, metadata_of, trace
+from common.inference.opening import Data, Split
 from common.inference.predictor import Predictor
+from common.inference.quantising import calibration_views, quantise
 from common.store.blueprint import Supplied
-from common.store.checkpoint import load_checkpoint
+from common.store.checkpoint import Checkpoint, load_checkpoint
 from common.store.description import Description
 
 TOLERANCE = 0.005  # in score, and in a box's coordinates as a share of the image
@@ -26,8 +30,9 @@ TOLERANCE = 0.005  # in score, and in a box's coordinates as a share of the imag
 class Exported(NamedTuple):
     path: Path
     size: tuple[int, int]
-    difference: float  # between ONNX Runtime and PyTorch
+    difference: float  # between ONNX Runtime and PyTorch, before any quantising
     agreement: Agreement | None  # on the run's validation images, if they are at hand
+    int8: Int8Scores | None = None
 
 
 def export(
@@ -36,31 +41,66 @@ def export(
     experiment: Supplied = None,
     *,
     end_to_end: bool = False,
+    int8: bool = False,
+    data: Data = None,
     **settings: Any,
 ) -> Exported:
     """Writes the file, by default beside the checkpoint, only if ONNX Runtime agrees with PyTorch.
 
-    With `end_to_end`, resizing, tiling, NMS and the thresholds are in it too.
+    With `end_to_end`, resizing, tiling, NMS and the thresholds are in it too. With `int8`, its convolutions have 8
+    bits, and it is written only if validation bears that. `data` is the run's data set, if that has moved.
     """
     weights = Path(weights)
-    path = Path(out or weights.with_name(f"{weights.stem}{'-end-to-end' if end_to_end else ''}.onnx"))
+    kinds = ("-end-to-end" if end_to_end else "") + ("-int8" if int8 else "")
+    path = Path(out or weights.with_name(f"{weights.stem}{kinds}.onnx"))
     if path.suffix.lower() != ".onnx":
         raise UserError(f"--out must name a file that ends in .onnx, not {path}.")
-    require_onnx()
-    checkpoint, _ = with_settings(load_checkpoint(weights), settings)
+    checkpoint, chosen = with_settings(load_checkpoint(weights), settings)
+    engine = Engine.choose(end_to_end_engine(chosen.engine) if end_to_end else chosen.engine, chosen)
     model = checkpoint.build_model(experiment)
     checkpoint = dataclasses.replace(checkpoint, description=checkpoint.description.for_model(model))
-    size = checkpoint.description.preprocessing.size
-    proto, difference = _checked_network(Decoded(model, checkpoint.description.half_turn), size)
+    description = checkpoint.description
+    validation = open_validation(weights, checkpoint, data)
+    if int8 and validation is None:
+        raise UserError("--int8 needs the images that the model was trained and validated on: name them with --data.")
+
+    decoded = Decoded(model, description.half_turn)
+    proto, difference = _checked_network(decoded, description.preprocessing.size)
+    scores = None
+    if int8 and validation:
+        proto, scores = _checked_int8(proto, decoded, checkpoint, validation, engine)
     if end_to_end:
         from common.inference.end_to_end import graph
 
-        network, proto = proto, graph.end_to_end(proto, checkpoint.description)
-        _check_end_to_end(proto, network, checkpoint.description)
+        network, proto = proto, graph.end_to_end(proto, description)
+        _check_end_to_end(proto, network, description)
     for key, value in metadata_of(checkpoint).items():
         proto.metadata_props.add(key=key, value=value)
     write_atomically(path, proto.SerializeToString())
-    return Exported(path, size, difference, compare_verdicts(weights, checkpoint, path, experiment, settings))
+
+    agreement = None
+    if validation:
+        original = Predictor.load(weights, experiment, **settings | {"engine": "auto"})
+        exported = Predictor.load(path, engine=chosen.engine, device=chosen.device, precision=chosen.precision)
+        agreement = compare_verdicts(original, exported, validation.records)
+    return Exported(path, description.preprocessing.size, difference, agreement, scores)
+
+
+def _checked_int8(
+    network: Any, decoded: Decoded, checkpoint: Checkpoint, validation: Split, engine: Engine
+) -> tuple[Any, Int8Scores]:
+    """It is judged in the engine that will run it, and also as on a CPU without half precision."""
+    description = checkpoint.description
+
+    def predictor(proto: Any, engine: Engine) -> Predictor:
+        batch_size = engine.batch_size(InferenceSettings.batch_size, description.preprocessing.size)
+        return Predictor(engine.start(proto.SerializeToString(), batch_size), description, batch_size)
+
+    training = validation.dataset.splits.get("train") or validation.records
+    views = calibration_views(training, description.preprocessing)
+    quantised = quantise(network, decoded, views, for_openvino=engine.name == "openvino")
+    in_int8 = [predictor(quantised, each) for each in dict.fromkeys([engine, engine.in_fp32()])]
+    return quantised, check_int8(predictor(network, engine.in_fp32()), in_int8, validation, checkpoint.data.wishes)
 
 
 def _checked_network(decoded: Decoded, size: tuple[int, int]) -> tuple[Any, float]:

@@ -4,11 +4,13 @@ import dataclasses
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.errors import UserError
+from common.inference.engines import Engine, EngineName, end_to_end_engine, start_best
+from common.inference.engines.onnx_runtime import start_session
 from common.inference.network import HalfPrecision, Network, batch_that_fits, deploy
-from common.inference.onnx import EndToEnd, open_onnx
+from common.inference.onnx import EndToEnd, read_export
 from common.overrides import extract, override, values_of
 from common.runtime import Runtime
 from common.settings import Postprocessing, Preprocessing, RuntimeSettings, Wishes, names_of, require
@@ -24,6 +26,7 @@ class InferenceSettings(RuntimeSettings, Postprocessing, Preprocessing):
     """What can change after training. The machine that trained the model has no say in it."""
 
     batch_size: int = 16  # at most
+    engine: EngineName = "auto"  # what runs an .onnx file; auto takes the fastest that is installed
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,22 +62,19 @@ def with_settings(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> tuple[C
     return dataclasses.replace(checkpoint, description=description), settings
 
 
-def open_network(
-    path: Path, supplied: Supplied, changes: Mapping[str, Any]
-) -> tuple[Network | EndToEnd, Checkpoint, int]:
-    """The network, what is known about it, and how many images it should take at a time."""
-    if path.suffix.lower() == ".onnx":
-        network, exported = open_onnx(path)
-        checkpoint, settings = with_settings(exported, changes)
-        if settings.size != exported.description.preprocessing.size:
-            raise UserError(f"{path} was exported at another size. Export it again with this image_size.")
-        if settings.half_turn != exported.description.half_turn:
-            raise UserError(f"half_turn is built into {path}. Export it again with this setting.")
-        if isinstance(network, EndToEnd) and checkpoint.description != exported.description:
-            raise UserError(f"Tiling, NMS and the rest are built into {path}. Export it again with these settings.")
-        return network, checkpoint, batch_that_fits(settings.batch_size, settings.size, on_gpu=False)
+class Loaded(NamedTuple):
+    network: Network | EndToEnd
+    checkpoint: Checkpoint  # what is known about it
+    batch_size: int  # how many images it should take at a time
+    engine: Engine
 
+
+def open_network(path: Path, supplied: Supplied, changes: Mapping[str, Any]) -> Loaded:
+    if path.suffix.lower() == ".onnx":
+        return _open_export(path, changes)
     checkpoint, settings = with_settings(load_checkpoint(path), changes)
+    if settings.engine != "auto":
+        raise UserError(f"engine={settings.engine} runs .onnx files, and {path} is a checkpoint. Export it first.")
     runtime = Runtime.choose(settings)
     model = checkpoint.build_model(supplied)
     assert checkpoint.description.model is not None
@@ -84,4 +84,22 @@ def open_network(
         in_fp32 = dataclasses.replace(runtime, precision="fp32")
         network = HalfPrecision(network, lambda: deploy(model, in_fp32, half_turn=settings.half_turn))
     checkpoint = dataclasses.replace(checkpoint, description=checkpoint.description.for_model(model))
-    return network, checkpoint, batch_that_fits(settings.batch_size, settings.size, runtime.on_gpu)
+    batch_size = batch_that_fits(settings.batch_size, settings.size, runtime.on_gpu)
+    return Loaded(network, checkpoint, batch_size, Engine("pytorch", runtime))
+
+
+def _open_export(path: Path, changes: Mapping[str, Any]) -> Loaded:
+    content, is_end_to_end, exported = read_export(path)
+    checkpoint, settings = with_settings(exported, changes)
+    if settings.size != exported.description.preprocessing.size:
+        raise UserError(f"{path} was exported at another size. Export it again with this image_size.")
+    if settings.half_turn != exported.description.half_turn:
+        raise UserError(f"half_turn is built into {path}. Export it again with this setting.")
+    if not is_end_to_end:
+        network, engine = start_best(content, settings.engine, settings, settings.batch_size)
+        return Loaded(network, checkpoint, engine.batch_size(settings.batch_size, settings.size), engine)
+
+    if checkpoint.description != exported.description:
+        raise UserError(f"Tiling, NMS and the rest are built into {path}. Export it again with these settings.")
+    engine = Engine.choose(end_to_end_engine(settings.engine), settings)
+    return Loaded(EndToEnd(start_session(content, engine.runtime.device)), checkpoint, 1, engine)

@@ -11,7 +11,7 @@ from common.detector import Detector
 from common.errors import UserError
 from common.graphs import Accelerated
 from common.inference.half_turn import average_looks
-from common.layers import fold
+from common.layers import fold, merge_blocks
 from common.runtime import Runtime
 from common.scoring.matching import MAX_DETECTIONS
 from common.store.experiment_files import FAMILIES
@@ -27,11 +27,11 @@ Network = Callable[[Tensor], tuple[Tensor, Tensor]]  # uint8 (B, H, W, 3) -> box
 class Decoded(nn.Module):
     """The folded model and its decoding: images in [0, 1] -> boxes and scores. This is also what is exported."""
 
-    def __init__(self, model: Detector, half_turn: bool = False) -> None:
+    def __init__(self, model: Detector, half_turn: bool = False, merged: bool = True) -> None:
         super().__init__()
         if half_turn and type(model).opposite_candidates is Detector.opposite_candidates:
             raise UserError("half_turn=true needs a model whose candidates have fixed places, as a YOLO's do.")
-        self.model = fold(model)
+        self.model = merge_blocks(fold(model)).requires_grad_(False) if merged else fold(model)
         self.half_turn = half_turn
         self.eval()
 

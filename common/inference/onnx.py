@@ -1,4 +1,4 @@
-"""Running what was exported.
+"""Our ONNX files: tracing one, its metadata, and reading it back.
 
 The file maps `images` (batch, 3, H, W), RGB in [0, 1], to `boxes` (batch, N, 4) and `scores` (batch, N, K) before NMS.
 An end-to-end one maps `image` (H, W, 3), uint8 RGB of any size, to its detections.
@@ -11,7 +11,7 @@ import logging
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,13 +19,19 @@ from torch import Tensor, nn
 
 from common.data.records import Detections
 from common.errors import UserError
-from common.inference.network import Network
+from common.inference.engines.onnx_runtime import library, open_unoptimised
 from common.overrides import values_of
 from common.settings import DataSettings
 from common.store.blueprint import Blueprint
 from common.store.checkpoint import Checkpoint
 from common.store.description import Description
 from common.store.versions import FORMAT_VERSION, upgrade
+
+
+class Export(NamedTuple):
+    content: bytes
+    is_end_to_end: bool
+    checkpoint: Checkpoint  # its metadata, without weights
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,8 @@ class EndToEnd:
 
 
 def trace(module: nn.Module, examples: tuple[Tensor, ...], free_axes: tuple[dict[int, Any], ...], **names: Any) -> Any:
-    for library in ("torch.onnx", "onnxscript", "onnx_ir"):
-        logging.getLogger(library).setLevel(logging.ERROR)
+    for logger in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
     with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):  # the exporter's notes on its internals
         warnings.simplefilter("ignore")
         try:
@@ -66,13 +72,12 @@ def metadata_of(checkpoint: Checkpoint) -> dict[str, str]:
     return {key: json.dumps(value) for key, value in metadata.items()}
 
 
-def open_onnx(path: Path) -> tuple[Network | EndToEnd, Checkpoint]:
-    """The network, and its metadata as a checkpoint without weights."""
-    require_onnx()
+def read_export(path: Path) -> Export:
+    library()
     try:
-        session = start_session(path.read_bytes())
-        metadata = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
-        stored = upgrade(metadata, "export", path)
+        content = path.read_bytes()
+        session = open_unoptimised(content)
+        stored = upgrade(_our_metadata(session.get_modelmeta().custom_metadata_map), "export", path)
         description = Description.from_stored(stored)
         splits = stored["splits"]
         data = DataSettings(split_seed=splits["split_seed"], validate_on=splits["validate_on"], **stored["wishes"])
@@ -81,32 +86,13 @@ def open_onnx(path: Path) -> tuple[Network | EndToEnd, Checkpoint]:
     except Exception as error:  # the runtime has an exception class for each way in which a file can be bad
         raise UserError(f"{path} is missing or damaged, or was not written by our export.") from error
     recipe = Blueprint(None, DataSettings.__name__, values_of(data))  # all that an export keeps of its own
-    network = EndToEnd(session) if session.get_inputs()[0].name == "image" else network_of(session)
-    return network, Checkpoint(description, {}, recipe, splits["cut"])
+    return Export(content, session.get_inputs()[0].name == "image", Checkpoint(description, {}, recipe, splits["cut"]))
 
 
-def require_onnx() -> None:
-    try:
-        import onnxruntime  # noqa: F401
-    except ImportError as error:
-        raise UserError("ONNX needs three more packages: pip install onnx onnxruntime onnxscript") from error
-
-
-def start_session(content: bytes) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # decoding needs the cores in between
-    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-
-
-def network_of(session: Any) -> Network:
-    def network(pixels: Tensor) -> tuple[Tensor, Tensor]:
-        boxes, scores = session.run(None, {"images": as_input(pixels).numpy()})
-        return torch.from_numpy(boxes), torch.from_numpy(scores)
-
-    return network
-
-
-def as_input(pixels: Tensor) -> Tensor:
-    return (pixels.permute(0, 3, 1, 2) / 255).contiguous()
+def _our_metadata(metadata: dict[str, str]) -> dict[str, Any]:
+    """Ours are JSON. Tools that quantise or optimise a file add plain text of their own."""
+    ours = {}
+    for key, value in metadata.items():
+        with contextlib.suppress(json.JSONDecodeError):
+            ours[key] = json.loads(value)
+    return ours

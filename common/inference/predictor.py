@@ -133,7 +133,7 @@ class Predictor:
 
         `own` is the experiment or its file, needed only if it changed the model.
         """
-        network, checkpoint, batch_size = open_network(Path(weights), own, settings)
+        network, checkpoint, batch_size, _ = open_network(Path(weights), own, settings)
         return cls(network, checkpoint.description, batch_size)
 
     def __call__(self, source: Source, threshold: float | None = None, colour: Colour = None) -> Iterator[Prediction]:

@@ -14,8 +14,8 @@ from common.data.decoding import UnreadableImage
 from common.data.images import to_eight_bits
 from common.data.tiles import tile_windows
 from common.errors import UserError
+from common.inference.engines.onnx_runtime import as_input
 from common.inference.loading import with_settings
-from common.inference.onnx import as_input
 from common.inference.predictor import View
 from common.inference.sources import find_files, frames
 from common.reports.gradcam import grad_cam_figure

@@ -25,7 +25,9 @@ from common.data.synthetic import CLASSES, write_synthetic
 from common.data.workers import stream
 from common.detector import Batch, Detector
 from common.experiment import Experiment
+from common.inference.engines import Engine
 from common.inference.network import Decoded, Network, deploy, place
+from common.layers import fold
 from common.runtime import Runtime
 from common.scoring.matching import match
 from common.scoring.metrics import coco_summary
@@ -39,7 +41,7 @@ from common.training.step import Learner
 
 @dataclasses.dataclass
 class Benchmark:
-    """Each public method is one part of the command, and returns its keys of the result."""
+    """Each public method returns its keys of the result. All but `conditions` are parts that `--only` names."""
 
     experiment: Experiment
     runtime: Runtime
@@ -56,6 +58,9 @@ class Benchmark:
         runtime = Runtime.choose(experiment)
         return cls(_settled(experiment, dataset, runtime), runtime, len(classes), dataset, seconds)
 
+    def conditions(self) -> dict[str, Any]:
+        return costs.conditions(Engine("pytorch", self.runtime), self.experiment.size, self.experiment.batch_size)
+
     def size(self) -> dict[str, Any]:
         return costs.model_size(self._model(), self.experiment.size, self.experiment.half_turn)
 
@@ -63,9 +68,7 @@ class Benchmark:
         return costs.latency(self._network(), self.experiment.size, self.runtime, self.seconds)
 
     def throughput(self) -> dict[str, Any]:
-        network = self._network()
-        pixels = self._pixels(self.experiment.batch_size)
-        return {"inference_images_per_s": len(pixels) / np.median(self._times(lambda: network(pixels)))}
+        return costs.throughput(self._network(), self._pixels(self.experiment.batch_size), self.runtime, self.seconds)
 
     def step(self) -> dict[str, Any]:
         """Transfer, forward, loss, backward, clipping, update and EMA, with four boxes an image and no loading."""
@@ -107,12 +110,12 @@ class Benchmark:
 
     def modules(self) -> dict[str, Any]:
         """Shares of one image's forward pass, without graphs. The paper's modules are also inside the parts above."""
-        decoded = place(Decoded(self._model()), self.runtime)
+        model = self._model()
+        decoded = place(Decoded(model), self.runtime)
         spent = Counter[str]()
         parameters = Counter[str]()
-        watched = [*decoded.model.named_children()]
-        by_class = ((type(module).__name__, module) for module in decoded.modules())
-        watched += [(name, module) for name, module in by_class if name in self.experiment.modules]
+        for name, module in self._named_parts(fold(model)):
+            parameters[name] += costs.parameter_count(module)
 
         def clock(name: str, sign: int) -> Callable[..., None]:
             def hook(*_: Any) -> None:
@@ -124,15 +127,12 @@ class Benchmark:
         images = self.runtime.to_input(self._pixels(1))
         with torch.inference_mode(), self.runtime.autocast():
             decoded(images)
-            for name, module in [("all", decoded), *watched]:
-                parameters[name] += costs.parameter_count(module)
+            for name, module in [("all", decoded), *self._named_parts(decoded.model)]:
                 module.register_forward_pre_hook(clock(name, -1))
                 module.register_forward_hook(clock(name, 1))
             self._times(lambda: decoded(images))
-        names = dict.fromkeys(name for name, _ in watched)
-        return {
-            "modules": {name: {"parameters": parameters[name], "share": spent[name] / spent["all"]} for name in names}
-        }
+        shares = {name: spent[name] / spent["all"] for name in parameters}
+        return {"modules": {name: {"parameters": parameters[name], "share": shares[name]} for name in parameters}}
 
     def evaluator(self) -> dict[str, Any]:
         """5,000 images with 7 labels and 100 detections each."""
@@ -168,6 +168,10 @@ class Benchmark:
             found = boxes[near] + np.tile(random.normal(0, 1, (100, 2)) * random.exponential(40, (100, 1)), 2)
             detections.append(Detections(found, random.random(100), labels[near]))
         return records, detections
+
+    def _named_parts(self, model: Detector) -> list[tuple[str, torch.nn.Module]]:
+        by_class = ((type(module).__name__, module) for module in model.modules())
+        return [*model.named_children(), *(each for each in by_class if each[0] in self.experiment.modules)]
 
     def _model(self) -> Detector:
         torch.manual_seed(0)

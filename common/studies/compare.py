@@ -191,12 +191,12 @@ def _detect(
     changes: dict[str, Any],
 ) -> list[Detections]:
     """The first checkpoint of a row is also timed."""
-    network, checkpoint, batch_size = open_network(weights, supplied, changes)
+    network, checkpoint, batch_size, engine = open_network(weights, supplied, changes)
     assert not isinstance(network, EndToEnd)
     if not entry.costs:
-        _, settings = with_settings(checkpoint, changes)
-        entry.costs = model_size(checkpoint.build_model(supplied), settings.size, settings.half_turn)
-        entry.costs |= latency(network, settings.size, Runtime.choose(settings), seconds=0.5)
+        size = checkpoint.description.preprocessing.size
+        entry.costs = model_size(checkpoint.build_model(supplied), size, checkpoint.description.half_turn)
+        entry.costs |= latency(network, size, engine.runtime, seconds=0.5)
     predictor = Predictor(network, checkpoint.description, batch_size)
     make_room(predictor, records, changes)
     return detect_as(dataset.classes, predictor, records)

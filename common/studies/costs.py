@@ -10,13 +10,19 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from common.detector import Detector
+from common.inference.engines import Engine
 from common.inference.network import Decoded, Network
 from common.runtime import Runtime
 
 
+def conditions(engine: Engine, size: tuple[int, int], batch_size: int) -> dict[str, Any]:
+    machine = {"engine": engine.title, "device": str(engine.runtime), "torch": torch.__version__}
+    return machine | {"image_size": size, "batch_size": batch_size}
+
+
 def model_size(model: Detector, size: tuple[int, int], half_turn: bool = False) -> dict[str, Any]:
     """Multiply-adds count every convolution and matrix product, attention's included."""
-    decoded = Decoded(model, half_turn)
+    decoded = Decoded(model, half_turn, merged=False)
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         decoded(torch.zeros(1, 3, *size))
     flops = counter.get_total_flops()
@@ -28,11 +34,17 @@ def model_size(model: Detector, size: tuple[int, int], half_turn: bool = False) 
     }
 
 
-def latency(network: Network, size: tuple[int, int], runtime: Runtime, seconds: float) -> dict[str, Any]:
+def latency(
+    network: Callable[[Tensor], Any], size: tuple[int, int], runtime: Runtime, seconds: float
+) -> dict[str, Any]:
     """One image from the host's memory to boxes and scores, before NMS."""
     pixels = random_pixels(1, size, runtime)
     low, median, high = 1e3 * np.percentile(times(lambda: network(pixels), runtime, seconds), [10, 50, 90])
     return {"latency_ms": median, "latency_p10_ms": low, "latency_p90_ms": high}
+
+
+def throughput(network: Network, pixels: Tensor, runtime: Runtime, seconds: float) -> dict[str, Any]:
+    return {"inference_images_per_s": len(pixels) / np.median(times(lambda: network(pixels), runtime, seconds))}
 
 
 def times(work: Callable[[], Any], runtime: Runtime, seconds: float) -> list[float]:

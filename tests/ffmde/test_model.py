@@ -4,7 +4,7 @@ import torchvision
 from torch.testing import assert_close
 
 from common.errors import UserError
-from common.layers import fold
+from common.layers import fold, merge_blocks
 from common.store.experiment_files import load_experiment
 from tests.helpers import count, randomise_norms, tiny
 
@@ -30,6 +30,7 @@ def test_each_row_has_its_count_and_folds_to_the_same_function(name, fused):
     model = randomise_norms(load_experiment(name).build_model(6))
     folded, images = fold(model), torch.rand(1, 3, 64, 160)
     assert count(folded) == fused
+    folded = merge_blocks(folded)
     with torch.no_grad():
         assert_close(folded.pyramid(images), model.pyramid(images), atol=1e-4, rtol=1e-4)
         boxes, scores = folded.decode(folded(images))

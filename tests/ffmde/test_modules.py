@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from common.layers import fold
+from common.layers import fold, merge_blocks
 from ffmde.aifi import sine_positions
 from ffmde.atup import AtUP
 from ffmde.bbdes import BBDES
@@ -71,6 +71,26 @@ def test_msdc_equals_the_form_that_shuffles():
     shifted = torch.cat([a.roll(1, 2), b.roll(-1, 2), c.roll(1, 3), d.roll(-1, 3)], 1)
     reordered = block.narrow.conv.weight[:, torch.arange(192).view(3, 64).T.flatten()]
     assert_close(block(x), x + block.narrow.norm(F.conv2d(shifted, reordered)))
+
+
+@pytest.mark.parametrize(("kernels", "size"), [((1, 3, 5), (7, 4)), ((5, 7, 9), (2, 11)), ((3, 5), (1, 1))])
+def test_msdc_merges_exactly_edges_included(kernels, size):
+    blocks, x = randomise_norms(nn.Sequential(MSDC(24, kernels))).double(), torch.randn(2, 24, *size).double()
+    merged = merge_blocks(fold(blocks))
+    assert sum(isinstance(module, nn.Conv2d) for module in merged.modules()) == 3
+    assert_close(merged(x), blocks(x), atol=1e-12, rtol=0)
+
+
+def test_an_msdc_that_a_user_has_changed_still_computes_the_same():
+    class Doubled(MSDC):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    by_channel = MSDC(24, (1, 3, 5))
+    by_channel.widen.activation = nn.PReLU(48)
+    nn.init.normal_(by_channel.widen.activation.weight)
+    blocks, x = randomise_norms(nn.Sequential(by_channel, Doubled(24, (1, 3, 5)))), torch.randn(2, 24, 5, 6)
+    assert_close(merge_blocks(fold(blocks))(x), blocks(x))
 
 
 def test_atup_is_its_equations_and_folds():

@@ -193,7 +193,7 @@ def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp
     assert not {"DFT", "STFT"} & {node.op_type for node in onnx.load(exported).graph.node}
     assert str(ROOT).encode() not in exported.read_bytes()
     original = evaluate(tmp_path, "--weights", weights, "precision=fp32", "device=cpu")
-    scores = evaluate(tmp_path, "--weights", exported, "--data", load_checkpoint(weights).data.data)
+    scores = evaluate(tmp_path, "--weights", exported, "--data", load_checkpoint(weights).data.data, "precision=fp32")
     assert scores["map50"] == pytest.approx(original["map50"], abs=1e-3)
     assert Predictor.load(exported).thresholds == Predictor.load(weights).thresholds
     assert "Export it again" in refusal(capsys, "evaluate", "--weights", exported, "image_size=256")

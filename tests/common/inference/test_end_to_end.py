@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from common.data.readers import read_dataset
 from common.data.tiles import tile_windows
 from common.inference import Predictor, export
 from common.inference.agreement import compare_verdicts
@@ -15,7 +16,6 @@ from common.inference.end_to_end.stages import Fit, Join, Windows
 from common.inference.predictor import View
 from common.inference.seams import merge_tiles
 from common.settings import Preprocessing
-from common.store.checkpoint import load_checkpoint
 from tests.helpers import ROOT, command, make, refusal
 
 pytest.importorskip("onnxruntime")
@@ -133,9 +133,9 @@ def test_what_is_built_in_cannot_be_changed(exported, easy_data, tmp_path, capsy
     assert command("predict", *words, make(tmp_path, {"bad.jpg": b"?"}) / "bad.jpg") == 1
 
 
-def test_parts_whose_verdicts_differ_are_named(exported, trained, tmp_path):
+def test_parts_whose_verdicts_differ_are_named(exported, trained, easy_data, tmp_path):
     torch.save(torch.load(trained / "best.pt") | {"thresholds": [1.0] * 3}, tmp_path / "blind.pt")
-    blind = load_checkpoint(tmp_path / "blind.pt")
-    parts, differences = compare_verdicts(tmp_path / "blind.pt", blind, exported.path, None, {})
+    predictors = Predictor.load(tmp_path / "blind.pt"), Predictor.load(exported.path)
+    parts, differences = compare_verdicts(*predictors, read_dataset(easy_data).split("val"))
     assert parts == 40 and len(differences) > 20
     assert re.search(r"val_\d+.jpg: pass with the checkpoint, fail \(\w+ 0\.\d+\) with the export", differences[0])

@@ -1,0 +1,95 @@
+"""`export --int8`: convolutions in 8 bits, with ranges taken from training images.
+
+Everything else stays in floating point: attention, FSF's transforms, the decoding, and a model's `precise_modules`.
+"""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from random import Random
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from common.data.images import map_ahead, to_eight_bits
+from common.data.records import Record
+from common.data.tiles import Window, tile_windows
+from common.errors import UserError
+from common.inference.engines.onnx_runtime import as_input
+from common.inference.network import Decoded
+from common.inference.predictor import View
+from common.inference.sources import Frame
+from common.settings import Preprocessing
+
+VIEWS = 128  # images or tiles
+DEFECTIVE_SHARE = 0.75  # of them, where there are that many: a range that has seen no defect would clip the next one
+FEWEST_CHANNELS = 8  # that an output reads; the first layer and depthwise ones would lose accuracy and gain no time
+
+
+def quantise(network: Any, decoded: Decoded, views: Iterator[View], for_openvino: bool) -> Any:
+    """`network` is the ONNX model that was traced from `decoded`. The result runs in any engine."""
+    import onnx
+    from onnxruntime import quantization
+
+    feeds = ({"images": as_input(torch.from_numpy(view.pixels[None])).numpy()} for view in views)
+    # OpenVINO joins a convolution, its activation and the next rounding in one pass. ONNX Runtime has an integer
+    # convolution only if the output is rounded too.
+    options = {"OpTypesToExcludeOutputQuantization": ["Conv"], "QuantizeBias": False} if for_openvino else {}
+    with tempfile.TemporaryDirectory() as scratch:
+        before, after = Path(scratch, "float.onnx"), Path(scratch, "int8.onnx")
+        marked = onnx.ModelProto.FromString(network.SerializeToString())
+        quantization.quant_utils.add_pre_process_metadata(marked)  # the exporter has simplified it already
+        onnx.save(marked, before)
+        quantization.quantize_static(
+            before,
+            after,
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
+            op_types_to_quantize=["Conv"],
+            nodes_to_quantize=_convolutions_to_quantise(network, decoded),
+            activation_type=quantization.QuantType.QUInt8,
+            per_channel=True,
+            reduce_range=True,  # with all 8 bits in the weights, sums overflow on a CPU without VNNI
+            extra_options=options,
+        )
+        quantised = onnx.load(after)
+    del quantised.metadata_props[:]
+    return quantised
+
+
+def calibration_views(records: Sequence[Record], settings: Preprocessing) -> Iterator[View]:
+    """The same ones each time, prepared as `predict` would."""
+    shuffled = Random(0).sample(records, len(records))
+    defective = [record for record in shuffled if len(record.labels)]
+    good = [record for record in shuffled if not len(record.labels)]
+    chosen = (defective[: max(round(DEFECTIVE_SHARE * VIEWS), VIEWS - len(good))] + good)[:VIEWS]
+
+    def views_of(record: Record) -> list[View]:
+        image = to_eight_bits(Frame.of_file(record.path).read(), settings.bit_depth)
+        windows = tile_windows(image.shape[:2], settings.tile, settings.tile_overlap)
+        fullest_first = sorted(Random(0).sample(windows, len(windows)), key=lambda tile: -_boxes_in(tile, record))
+        return [View.of(image, window, settings) for window in fullest_first[: VIEWS // len(chosen)]]
+
+    for views in map_ahead(views_of, chosen, ahead=2):
+        yield from views
+
+
+def _boxes_in(window: Window, record: Record) -> int:
+    centres = (record.boxes[:, :2] + record.boxes[:, 2:]) / 2
+    return int(np.all((centres >= window[:2]) & (centres < window[2:]), axis=1).sum())
+
+
+def _convolutions_to_quantise(network: Any, decoded: Decoded) -> list[str]:
+    """A node is known by its kernel, which the exporter names after the parameter."""
+    precise = {parameter for module in decoded.model.precise_modules() for parameter in module.parameters()}
+    precise_names = {name for name, parameter in decoded.named_parameters() if parameter in precise}
+    kernels = {
+        tensor.name
+        for tensor in network.graph.initializer
+        if len(tensor.dims) == 4 and tensor.dims[1] >= FEWEST_CHANNELS and tensor.name not in precise_names
+    }
+    names = [node.name for node in network.graph.node if node.op_type == "Conv" and node.input[1] in kernels]
+    if not names:  # the library would take an empty list for all of them
+        raise UserError("This model has no convolution that would gain from --int8, so nothing was written.")
+    return names

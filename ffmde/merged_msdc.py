@@ -3,6 +3,7 @@
 The rolls wrap round the map's edge, so they cannot move into the kernels.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -16,9 +17,24 @@ Shift = Callable[[Tensor], Tensor]
 
 
 def can_merge(units: Sequence[nn.Module]) -> bool:
-    """Not if a user has put in layers or activations of their own, whose channels we could not reorder."""
-    activations = [type(unit.activation) if isinstance(unit, FoldedUnit) else None for unit in units]
-    return activations == [nn.SiLU] * (len(units) - 1) + [nn.Identity]
+    """Not if a user has put in layers of another kind or shape, whose channels we could not reorder."""
+    widen, *scales, narrow = units
+    return (
+        _is_plain(widen, nn.SiLU, depthwise=False)
+        and all(_is_plain(unit, nn.SiLU, depthwise=True) for unit in scales)
+        and _is_plain(narrow, nn.Identity, depthwise=False)
+    )
+
+
+def _is_plain(unit: nn.Module, activation: type[nn.Module], depthwise: bool) -> bool:
+    if not (isinstance(unit, FoldedUnit) and type(unit.conv) is nn.Conv2d and type(unit.activation) is activation):
+        return False
+    conv = unit.conv
+    side = conv.kernel_size[0]
+    keeps_its_place = conv.kernel_size == (side, side) and conv.padding == (side // 2,) * 2 and side % 2 == 1
+    is_dense = conv.stride == conv.dilation == (1, 1) and conv.padding_mode == "zeros"
+    is_grouped_so = conv.groups == conv.in_channels == conv.out_channels if depthwise else conv.groups == 1
+    return keeps_its_place and is_dense and is_grouped_so
 
 
 class MergedMSDC(nn.Module):
@@ -26,7 +42,7 @@ class MergedMSDC(nn.Module):
 
     def __init__(self, units: Sequence[nn.Module], shift: Shift) -> None:
         super().__init__()
-        widen, *scales, narrow = cast(Sequence[FoldedUnit], units)
+        widen, *scales, narrow = cast(Sequence[FoldedUnit], copy.deepcopy(units))  # other blocks may share them
         side = max(unit.conv.kernel_size[0] for unit in scales)
         kernels = torch.cat([centred(unit.conv.weight, side) for unit in scales])
         biases = torch.cat([bias_of(unit.conv) for unit in scales])

@@ -61,8 +61,6 @@ def check_int8(in_float: Predictor, in_int8: Sequence[Predictor], validation: Sp
         return Scorer(predictor, validation, wishes).evaluation().metrics
 
     before, afters = metrics(in_float), list(map(metrics, in_int8))
-    if before["map50"] is None:
-        raise UserError("--int8 cannot be checked, since the validation images have no labelled defect.")
     for after in afters:
         losses = int8_losses(before, after, wishes)
         if losses:

@@ -12,7 +12,7 @@ from common.data.synthetic import draw_panel
 from common.errors import UserError
 from common.files import write_atomically
 from common.inference.agreement import Agreement, Int8Scores, check_int8, compare_verdicts, open_validation
-from common.inference.engines import Engine, end_to_end_engine
+from common.inference.engines import Engine, engines_for, start_first
 from common.inference.engines.onnx_runtime import as_input, network_of, start_session
 from common.inference.loading import InferenceSettings, with_settings
 from common.inference.network import Decoded
@@ -56,19 +56,24 @@ def export(
     if path.suffix.lower() != ".onnx":
         raise UserError(f"--out must name a file that ends in .onnx, not {path}.")
     checkpoint, chosen = with_settings(load_checkpoint(weights), settings)
-    engine = Engine.choose(end_to_end_engine(chosen.engine) if end_to_end else chosen.engine, chosen)
+    running = {"engine": chosen.engine, "device": "cpu" if int8 else chosen.device, "precision": chosen.precision}
+    if int8 and chosen.engine == "tensorrt":
+        raise UserError("--int8 makes files for a CPU. For TensorRT, export without it, and run with precision=fp16.")
+    engines = engines_for(chosen.engine, dataclasses.replace(chosen, device=running["device"]), end_to_end)
     model = checkpoint.build_model(experiment)
     checkpoint = dataclasses.replace(checkpoint, description=checkpoint.description.for_model(model))
     description = checkpoint.description
     validation = open_validation(weights, checkpoint, data)
     if int8 and validation is None:
         raise UserError("--int8 needs the images that the model was trained and validated on: name them with --data.")
+    if int8 and validation and not any(len(record.labels) for record in validation.records):
+        raise UserError("--int8 cannot be checked, since the validation images have no labelled defect.")
 
     decoded = Decoded(model, description.half_turn)
     proto, difference = _checked_network(decoded, description.preprocessing.size)
     scores = None
     if int8 and validation:
-        proto, scores = _checked_int8(proto, decoded, checkpoint, validation, engine)
+        proto, scores = _checked_int8(proto, decoded, checkpoint, validation, engines)
     if end_to_end:
         from common.inference.end_to_end import graph
 
@@ -81,26 +86,27 @@ def export(
     agreement = None
     if validation:
         original = Predictor.load(weights, experiment, **settings | {"engine": "auto"})
-        exported = Predictor.load(path, engine=chosen.engine, device=chosen.device, precision=chosen.precision)
+        exported = Predictor.load(path, **running)
         agreement = compare_verdicts(original, exported, validation.records)
     return Exported(path, description.preprocessing.size, difference, agreement, scores)
 
 
 def _checked_int8(
-    network: Any, decoded: Decoded, checkpoint: Checkpoint, validation: Split, engine: Engine
+    network: Any, decoded: Decoded, checkpoint: Checkpoint, validation: Split, engines: list[Engine]
 ) -> tuple[Any, Int8Scores]:
     """It is judged in the engine that will run it, and also as on a CPU without half precision."""
     description = checkpoint.description
 
     def predictor(proto: Any, engine: Engine) -> Predictor:
         batch_size = engine.batch_size(InferenceSettings.batch_size, description.preprocessing.size)
-        return Predictor(engine.start(proto.SerializeToString(), batch_size), description, batch_size)
+        return Predictor(engine.start(proto.SerializeToString()), description, batch_size)
 
+    in_float, engine = start_first(engines, lambda each: predictor(network, each.in_fp32()))
     training = validation.dataset.splits.get("train") or validation.records
     views = calibration_views(training, description.preprocessing)
     quantised = quantise(network, decoded, views, for_openvino=engine.name == "openvino")
     in_int8 = [predictor(quantised, each) for each in dict.fromkeys([engine, engine.in_fp32()])]
-    return quantised, check_int8(predictor(network, engine.in_fp32()), in_int8, validation, checkpoint.data.wishes)
+    return quantised, check_int8(in_float, in_int8, validation, checkpoint.data.wishes)
 
 
 def _checked_network(decoded: Decoded, size: tuple[int, int]) -> tuple[Any, float]:

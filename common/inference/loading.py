@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.errors import UserError
-from common.inference.engines import Engine, EngineName, end_to_end_engine, start_best
+from common.inference.engines import Engine, EngineName, engines_for, start_first
 from common.inference.engines.onnx_runtime import start_session
 from common.inference.network import HalfPrecision, Network, batch_that_fits, deploy
 from common.inference.onnx import EndToEnd, read_export
@@ -95,11 +95,13 @@ def _open_export(path: Path, changes: Mapping[str, Any]) -> Loaded:
         raise UserError(f"{path} was exported at another size. Export it again with this image_size.")
     if settings.half_turn != exported.description.half_turn:
         raise UserError(f"half_turn is built into {path}. Export it again with this setting.")
-    if not is_end_to_end:
-        network, engine = start_best(content, settings.engine, settings, settings.batch_size)
-        return Loaded(network, checkpoint, engine.batch_size(settings.batch_size, settings.size), engine)
-
-    if checkpoint.description != exported.description:
+    if is_end_to_end and checkpoint.description != exported.description:
         raise UserError(f"Tiling, NMS and the rest are built into {path}. Export it again with these settings.")
-    engine = Engine.choose(end_to_end_engine(settings.engine), settings)
-    return Loaded(EndToEnd(start_session(content, engine.runtime.device)), checkpoint, 1, engine)
+
+    def start(engine: Engine) -> Network | EndToEnd:
+        return EndToEnd(start_session(content, engine.runtime.device)) if is_end_to_end else engine.start(content)
+
+    engines = engines_for(settings.engine, settings, is_end_to_end, int8=b"DequantizeLinear" in content)
+    network, engine = start_first(engines, start)
+    batch_size = 1 if is_end_to_end else engine.batch_size(settings.batch_size, settings.size)
+    return Loaded(network, checkpoint, batch_size, engine)

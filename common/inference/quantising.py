@@ -1,6 +1,6 @@
 """`export --int8`: convolutions in 8 bits, with ranges taken from training images.
 
-Everything else stays in floating point: attention, FSF's transforms, the decoding, and a model's `precise_modules`.
+The rest stays in floating point: attention's products, FSF's transforms, the decoding, and a model's `precise_modules`.
 """
 
 import tempfile
@@ -29,7 +29,7 @@ FEWEST_CHANNELS = 8  # that an output reads; the first layer and depthwise ones 
 
 
 def quantise(network: Any, decoded: Decoded, views: Iterator[View], for_openvino: bool) -> Any:
-    """`network` is the ONNX model that was traced from `decoded`. The result runs in any engine."""
+    """`network` is the ONNX model that was traced from `decoded`. The result is for a CPU."""
     import onnx
     from onnxruntime import quantization
 

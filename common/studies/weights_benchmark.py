@@ -8,6 +8,7 @@ import numpy as np
 
 from common.data.readers import read_dataset
 from common.data.synthetic import write_synthetic
+from common.errors import UserError
 from common.inference.loading import open_network
 from common.inference.onnx import EndToEnd
 from common.inference.predictor import Predictor
@@ -35,12 +36,16 @@ class WeightsBenchmark:
         return costs.conditions(self.engine, self.image_size, self.batch_size)
 
     def size(self) -> dict[str, Any]:
-        """An export is no longer a model whose layers can be counted."""
+        """An export may not say what its model was, or may need an experiment that was not given."""
+        description = self.checkpoint.description
         on_disk = {"file_mb": self.weights.stat().st_size / 1e6}
-        if not self.checkpoint.weights:
+        if description.model is None:
             return on_disk
-        model = self.checkpoint.build_model(self.supplied)
-        return costs.model_size(model, self.image_size, self.checkpoint.description.half_turn) | on_disk
+        try:
+            model = self.checkpoint.architecture(self.supplied).build_model(len(description.classes))
+        except UserError:
+            return on_disk
+        return costs.model_size(model, self.image_size, description.half_turn) | on_disk
 
     def latency(self) -> dict[str, Any]:
         """That of an end-to-end file includes its resizing and NMS."""

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from common.layers import fold, merge_blocks
+from common.layers import Unit, fold, merge_blocks
 from ffmde.aifi import sine_positions
 from ffmde.atup import AtUP
 from ffmde.bbdes import BBDES
@@ -89,7 +89,12 @@ def test_an_msdc_that_a_user_has_changed_still_computes_the_same():
     by_channel = MSDC(24, (1, 3, 5))
     by_channel.widen.activation = nn.PReLU(48)
     nn.init.normal_(by_channel.widen.activation.weight)
-    blocks, x = randomise_norms(nn.Sequential(by_channel, Doubled(24, (1, 3, 5)))), torch.randn(2, 24, 5, 6)
+    dilated, oblong, dense, tied = (MSDC(24, (1, 3, 5)) for _ in range(4))
+    dilated.scales[1].conv = nn.Conv2d(16, 16, 3, padding=2, dilation=2, groups=16, bias=False)
+    oblong.scales[1] = Unit(16, 16, (1, 7), groups=16)
+    dense.scales[0] = Unit(16, 16, 3)
+    blocks = randomise_norms(nn.Sequential(by_channel, Doubled(24, (1, 3, 5)), dilated, oblong, dense, tied, tied))
+    blocks, x = blocks.double(), torch.randn(2, 24, 5, 6).double()
     assert_close(merge_blocks(fold(blocks))(x), blocks(x))
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,12 @@ from common.runtime import Runtime
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 Provider = tuple[str, dict[str, Any]]
+
+
+class CannotStart(UserError):
+    def __init__(self, engine: str, cause: object) -> None:
+        last_line = str(cause).strip().rpartition("\n")[2]
+        super().__init__(f"{engine} cannot run this model: {last_line[:160]}")
 
 
 def library() -> Any:
@@ -44,26 +49,24 @@ def open_unoptimised(content: bytes) -> Any:
 
 
 def start_session(content: bytes, device: torch.device | None = None) -> Any:
-    on_gpu = device is not None and device.type == "cuda"
-    return _start(content, [_cuda(device)] if device and on_gpu else [])
+    return _start(content, [_cuda(device)] if device and device.type == "cuda" else [])
 
 
-def start_tensorrt(content: bytes, runtime: Runtime, batch_size: int) -> Any:
+def start_tensorrt(content: bytes, runtime: Runtime) -> Any:
     """Building takes minutes, so the result is kept. What TensorRT cannot run goes to the CUDA provider."""
-    importlib.import_module("tensorrt")  # loads the libraries that the provider looks for
-    sides = "x".join(map(str, open_unoptimised(content).get_inputs()[0].shape[1:]))
     # The provider's own key ignores the weights, so two runs of one model would share an engine.
-    key = f"{hashlib.sha256(content).hexdigest()}-{runtime.precision}-{batch_size}"
+    key = f"{hashlib.sha256(content).hexdigest()}-{runtime.precision}"
     cache = Path(torch.hub.get_dir()).with_name("defectdet-tensorrt") / key
-    cache.mkdir(parents=True, exist_ok=True)
+    try:
+        importlib.import_module("tensorrt")  # loads the libraries that the provider looks for
+        cache.mkdir(parents=True, exist_ok=True)
+    except (ImportError, OSError) as error:
+        raise CannotStart("TensorRT", error) from error
     options = {
         "device_id": runtime.device.index,
         "trt_fp16_enable": runtime.precision == "fp16",
         "trt_engine_cache_enable": True,
         "trt_engine_cache_path": str(cache),
-        "trt_profile_min_shapes": f"images:1x{sides}",
-        "trt_profile_opt_shapes": f"images:1x{sides}",
-        "trt_profile_max_shapes": f"images:{batch_size}x{sides}",
     }
     return _start(content, [(TENSORRT, options), _cuda(runtime.device)])
 
@@ -81,15 +84,18 @@ def as_input(pixels: Tensor) -> Tensor:
 
 
 def _cuda(device: torch.device) -> Provider:
-    return CUDA, {"device_id": device.index}
+    return CUDA, {"device_id": device.index, "use_tf32": 0}
 
 
 def _start(content: bytes, providers: list[Provider]) -> Any:
     options = library().SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # decoding needs the cores in between
-    session = library().InferenceSession(content, options, providers=[*providers, CPU])
-    started = session.get_providers()[0]
-    if providers and started != providers[0][0]:
-        warnings.warn(f"ONNX Runtime could not start its {providers[0][0]}, and uses its {started}.", stacklevel=1)
+    wanted = providers[0][0] if providers else CPU
+    try:
+        session = library().InferenceSession(content, options, providers=[*providers, CPU])
+    except Exception as error:  # it has an exception class for each cause
+        raise CannotStart(f"ONNX Runtime's {wanted}", error) from error
+    if session.get_providers()[0] != wanted:  # by itself it only logs this, and goes on with the next
+        raise CannotStart(f"ONNX Runtime's {wanted}", "its libraries did not load")
     return session

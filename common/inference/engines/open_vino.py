@@ -1,39 +1,28 @@
 """OpenVINO, on a CPU."""
 
 import functools
-import sys
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.errors import UserError
-
-
-class Unsupported(UserError):
-    pass
-
-
-def library() -> Any:
-    """Importing OpenVINO reports to its makers, unless the package that sends the reports cannot be imported."""
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    import openvino
-
-    return openvino
+from common.inference.engines.onnx_runtime import CannotStart
 
 
 class OpenVINONetwork:
     """The cores share a single image; in a batch, each takes images of its own."""
 
     def __init__(self, content: bytes, precision: str) -> None:
-        self.core = library().Core()
         self.precision = {"fp32": "f32", "bf16": "bf16"}[precision]
         try:
+            import openvino
+
+            self.core = openvino.Core()
             self.model = _for_one_image(self.core.read_model(content))
             self.for_latency = self._compile("LATENCY")
         except Exception as error:  # its front end has exception classes of its own
-            raise Unsupported(f"OpenVINO cannot run this model: {str(error).strip().splitlines()[-1][:160]}") from error
+            raise CannotStart("OpenVINO", error) from error
 
     @functools.cached_property
     def for_throughput(self) -> Any:
@@ -61,7 +50,8 @@ class OpenVINONetwork:
 
 def _for_one_image(model: Any) -> Any:
     """With fixed shapes, which run faster, and taking uint8 (1, H, W, 3) as our other networks do."""
-    openvino = library()
+    import openvino
+
     model.reshape([1, *(side.get_length() for side in list(model.input().partial_shape)[1:])])
     steps = openvino.preprocess.PrePostProcessor(model)
     steps.input().tensor().set_element_type(openvino.Type.u8).set_layout(openvino.Layout("NHWC"))

@@ -13,7 +13,7 @@ import torch
 
 from common.errors import UserError
 from common.inference import Predictor, engines, evaluate, export
-from common.inference.engines import Engine, onnx_runtime, open_vino
+from common.inference.engines import engines_for, onnx_runtime, open_vino
 from common.inference.engines.onnx_runtime import CPU, CUDA, TENSORRT
 from common.inference.loading import open_network
 from common.inference.network import HalfPrecision
@@ -80,7 +80,7 @@ def test_what_openvino_cannot_run_goes_to_onnx_runtime(exported, monkeypatch):
         raise RuntimeError("No conversion rule found for operations: Mine-18")
 
     monkeypatch.setattr(open_vino, "_for_one_image", refuse)
-    with pytest.warns(UserWarning, match="in ONNX Runtime.*Mine-18"):
+    with pytest.warns(UserWarning, match="slower engine.*Mine-18"):
         assert open_network(exported, None, {"device": "cpu"}).engine.name == "onnxruntime"
     with pytest.raises(UserError, match="Mine-18"):
         Predictor.load(exported, engine="openvino")
@@ -88,17 +88,16 @@ def test_what_openvino_cannot_run_goes_to_onnx_runtime(exported, monkeypatch):
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Pretends to have these packages, and a GPU if one of them is for it."""
+    """Pretends to have these packages, and a GPU if that is named too."""
 
-    def install(*packages):
-        providers = [TENSORRT, CUDA, CPU] if "onnxruntime-gpu" in packages else [CPU]
+    def install(*parts):
+        providers = [TENSORRT, CUDA, CPU] if "onnxruntime-gpu" in parts else [CPU]
         monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: providers)
         for module in (engines, onnx_runtime):
-            monkeypatch.setattr(module, "find_spec", lambda name: name in packages or None)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: "onnxruntime-gpu" in packages)
+            monkeypatch.setattr(module, "find_spec", lambda name: name in parts or None)
 
         def choose(settings):
-            device = torch.device("cpu" if settings.device == "cpu" else "cuda:0")
+            device = torch.device("cuda:0" if "gpu" in parts and settings.device != "cpu" else "cpu")
             return Runtime(device, "bf16" if settings.precision == "auto" else settings.precision)
 
         monkeypatch.setattr(Runtime, "choose", choose)
@@ -106,23 +105,29 @@ def machine(monkeypatch):
     return install
 
 
+EVERYTHING = "gpu onnxruntime-gpu tensorrt openvino"
+
+
 @pytest.mark.parametrize(
-    ("packages", "asked", "settings", "expected"),
+    ("parts", "asked", "settings", "kind", "expected"),
     [
-        ("", "auto", {}, "onnxruntime cpu fp32"),
-        ("openvino", "auto", {}, "openvino cpu bf16"),
-        ("openvino", "auto", {"precision": "fp32"}, "openvino cpu fp32"),
-        ("openvino", "onnxruntime", {}, "onnxruntime cpu fp32"),
-        ("openvino onnxruntime-gpu", "auto", {}, "onnxruntime cuda fp32"),
-        ("openvino onnxruntime-gpu", "auto", {"device": "cpu"}, "openvino cpu bf16"),
-        ("openvino onnxruntime-gpu", "openvino", {}, "openvino cpu bf16"),
-        ("onnxruntime-gpu tensorrt", "auto", {}, "tensorrt cuda fp32"),
-        ("onnxruntime-gpu tensorrt", "auto", {"precision": "fp16"}, "tensorrt cuda fp16"),
+        ("", "auto", {}, {}, "onnxruntime cpu fp32"),
+        ("openvino", "auto", {}, {}, "openvino cpu bf16"),
+        ("openvino", "auto", {"precision": "fp32"}, {}, "openvino cpu fp32"),
+        ("openvino", "onnxruntime", {}, {}, "onnxruntime cpu fp32"),
+        ("openvino onnxruntime-gpu tensorrt", "auto", {}, {}, "openvino cpu bf16"),
+        ("gpu onnxruntime-gpu openvino", "auto", {}, {}, "onnxruntime cuda fp32"),
+        (EVERYTHING, "auto", {}, {}, "tensorrt cuda fp32"),
+        (EVERYTHING, "auto", {"precision": "fp16"}, {}, "tensorrt cuda fp16"),
+        (EVERYTHING, "auto", {"device": "cpu"}, {}, "openvino cpu bf16"),
+        (EVERYTHING, "openvino", {}, {}, "openvino cpu bf16"),
+        (EVERYTHING, "auto", {}, {"int8": True}, "openvino cpu bf16"),
+        (EVERYTHING, "auto", {}, {"end_to_end": True}, "onnxruntime cuda fp32"),
     ],
 )
-def test_the_best_that_is_installed_is_chosen(machine, packages, asked, settings, expected):
-    machine(*packages.split())
-    engine = Engine.choose(asked, RuntimeSettings(**settings))
+def test_the_best_that_is_installed_is_chosen(machine, parts, asked, settings, kind, expected):
+    machine(*parts.split())
+    engine = engines_for(asked, RuntimeSettings(**settings), **kind)[0]
     assert f"{engine.name} {engine.runtime.device.type} {engine.runtime.precision}" == expected
 
 
@@ -130,25 +135,32 @@ def test_what_is_asked_for_but_missing_is_named(machine, trained):
     machine()
     for asked, cure in (("openvino", "pip install openvino"), ("tensorrt", "onnxruntime-gpu and tensorrt")):
         with pytest.raises(UserError, match=cure):
-            Engine.choose(asked, RuntimeSettings())
-    with pytest.warns(UserWarning, match="install onnxruntime-gpu"):
-        assert not Engine.choose("auto", RuntimeSettings(device="cuda")).runtime.on_gpu
+            engines_for(asked, RuntimeSettings())
     with pytest.raises(UserError, match="Export it first"):
         Predictor.load(trained / "best.pt", engine="openvino")
+    machine("gpu")
+    with pytest.warns(UserWarning, match="install onnxruntime-gpu"):
+        assert not engines_for("auto", RuntimeSettings(device="cuda"))[0].runtime.on_gpu
 
 
-def test_models_that_differ_only_in_weights_never_share_a_tensorrt_engine(exported, tmp_path, monkeypatch):
+@pytest.mark.skipif(onnx_runtime.has_cuda(), reason="needs a provider that is listed but does not start")
+def test_a_provider_that_does_not_start_is_never_reported_as_the_engine(machine, exported):
+    machine("gpu", "onnxruntime-gpu", "tensorrt")
+    with pytest.warns(UserWarning, match="slower engine"):
+        engine = open_network(exported, None, {}).engine
+    assert (engine.name, engine.runtime.on_gpu) == ("onnxruntime", False)
+    with pytest.raises(UserError, match=CUDA):
+        Predictor.load(exported, engine="onnxruntime", device="cuda")
+
+
+def test_models_that_differ_only_in_weights_never_share_a_tensorrt_engine(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setitem(sys.modules, "tensorrt", SimpleNamespace())
     monkeypatch.setattr(onnx_runtime, "_start", lambda content, providers: dict(providers))
-    other = onnx.load(exported)
-    kernel = max(other.graph.initializer, key=lambda tensor: len(tensor.raw_data))
-    kernel.raw_data = bytes(len(kernel.raw_data))
     runtime = Runtime(torch.device("cuda:1"), "fp32")
-    contents = exported.read_bytes(), other.SerializeToString()
-    first, second = (onnx_runtime.start_tensorrt(content, runtime, 8) for content in contents)
+    first, second = (onnx_runtime.start_tensorrt(content, runtime) for content in (b"weights 1", b"weights 2"))
     assert first[TENSORRT]["trt_engine_cache_path"] != second[TENSORRT]["trt_engine_cache_path"]
-    assert first[TENSORRT]["trt_profile_max_shapes"] == "images:8x3x96x96" and first[CUDA] == {"device_id": 1}
+    assert first[TENSORRT]["device_id"] == first[CUDA]["device_id"] == 1
 
 
 def test_another_tools_metadata_is_passed_over(exported, easy_data, tmp_path):
@@ -180,6 +192,7 @@ def test_benchmark_times_a_checkpoint_and_an_export(exported, trained, easy_data
     assert of_checkpoint["engine"] == "PyTorch" and of_checkpoint["parameters"] > 0 < of_checkpoint["latency_ms"]
     of_export = figures(exported, "engine=onnxruntime", "--data", easy_data)
     assert (of_export["engine"], of_export["image_size"]) == ("ONNX Runtime", [96, 96])
+    assert of_export["parameters"] == of_checkpoint["parameters"]
     assert min(of_export[key] for key in ("file_mb", "latency_ms", "inference_images_per_s", "files_per_s")) > 0
     assert "size,latency,throughput,files" in refusal(capsys, "benchmark", "--weights", exported, "--only", "step")
     assert "--exp or --weights" in refusal(capsys, "benchmark")

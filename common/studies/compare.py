@@ -220,8 +220,8 @@ def _runs_in(folder: Path) -> list[Run]:
 def _data_of(runs: list[Run], named: Data) -> list[Path]:
     if named:
         return [Path(source) for source in as_list(named)]
-    sources = {tuple(run.data.sources) for run in runs}
+    sources = {tuple(source.resolve() for source in run.data.sources) for run in runs}
     if len(sources) != 1:
         cause = "The runs trained on different data. " if sources else ""
         raise UserError(f"{cause}Name the data to compare on with --data.")
-    return list(sources.pop()) or [runs[0].demo_data]
+    return runs[0].data.sources or [runs[0].demo_data]

@@ -16,10 +16,7 @@ class OpenVINONetwork:
     def __init__(self, content: bytes, precision: str) -> None:
         self.precision = {"fp32": "f32", "bf16": "bf16"}[precision]
         try:
-            import openvino
-
-            self.core = openvino.Core()
-            self.model = _for_one_image(self.core.read_model(content))
+            self.model = _for_one_image(_core().read_model(content))
             self.for_latency = self._compile("LATENCY")
         except Exception as error:  # its front end has exception classes of its own
             raise CannotStart("OpenVINO", error) from error
@@ -45,7 +42,15 @@ class OpenVINONetwork:
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,  # two processes would pin themselves to the same cores
         }
-        return self.core.compile_model(self.model, "CPU", options)
+        return _core().compile_model(self.model, "CPU", options)
+
+
+@functools.cache
+def _core() -> Any:
+    """One for the process. Each sets a stack for signals, and two that end in the wrong order leave a freed one."""
+    import openvino
+
+    return openvino.Core()
 
 
 def _for_one_image(model: Any) -> Any:

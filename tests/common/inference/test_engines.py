@@ -1,5 +1,7 @@
 """An export in each run-time that can be installed, and the choice among them."""
 
+import ctypes
+import gc
 import json
 import os
 import subprocess
@@ -72,6 +74,25 @@ def test_openvino_is_chosen_and_keeps_the_verdicts_of_fp32(exported, trained, ea
     for part in [each for each in exact if len(each.scores)][:8]:  # a threshold just either side of its best score
         verdicts = [next(fast(part.frame.path, float(part.scores[0]) + step)).verdict for step in (-3e-4, 3e-4)]
         assert verdicts == ["fail", "pass"]
+
+
+@needs_openvino
+@pytest.mark.skipif(sys.platform != "linux", reason="asks Linux")
+def test_dropping_models_leaves_signals_a_stack(exported):
+    """Or the next one, such as that of a loader's worker ending, kills the process."""
+
+    def signal_stack():
+        stack = (ctypes.c_size_t * 3)()
+        assert ctypes.CDLL(None).sigaltstack(None, stack) == 0
+        return stack[0]
+
+    first = Predictor.load(exported, engine="openvino")
+    in_use = signal_stack()
+    second = Predictor.load(exported, engine="openvino")
+    assert signal_stack() == in_use
+    del first, second
+    gc.collect()
+    assert signal_stack() == in_use
 
 
 @needs_openvino

@@ -47,7 +47,7 @@ def test_the_file_is_small_and_scores_as_reported(
     in_float = evaluate(weights, precision="fp32").metrics["map50"]
     in_int8 = evaluate(exported.path, easy_data, engine=engine, precision="fp32", device="cpu").metrics["map50"]
     assert in_float > 0.5 and exported.int8 == pytest.approx((in_float, in_int8), abs=2e-3)
-    assert Predictor.load(exported.path).thresholds == Predictor.load(weights).thresholds
+    assert Predictor.load(exported.path, engine="onnxruntime").thresholds == Predictor.load(weights).thresholds
     assert str(tmp_path.parent).encode() not in exported.path.read_bytes()
 
     model = onnx.load(exported.path)

@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.data.images import map_ahead, to_eight_bits
+from common.data.images import map_ahead, read_image
 from common.data.records import Record
 from common.data.tiles import Window, tile_windows
 from common.errors import UserError
 from common.inference.engines.onnx_runtime import as_input
 from common.inference.network import Decoded
 from common.inference.predictor import View
-from common.inference.sources import Frame
 from common.settings import Preprocessing
 
 VIEWS = 128  # images or tiles
@@ -66,7 +65,7 @@ def calibration_views(records: Sequence[Record], settings: Preprocessing) -> Ite
     chosen = (defective[: max(round(DEFECTIVE_SHARE * VIEWS), VIEWS - len(good))] + good)[:VIEWS]
 
     def views_of(record: Record) -> list[View]:
-        image = to_eight_bits(Frame.of_file(record.path).read(), settings.bit_depth)
+        image = read_image(record.path, settings.bit_depth)
         windows = tile_windows(image.shape[:2], settings.tile, settings.tile_overlap)
         fullest_first = sorted(Random(0).sample(windows, len(windows)), key=lambda tile: -_boxes_in(tile, record))
         return [View.of(image, window, settings) for window in fullest_first[: VIEWS // len(chosen)]]

@@ -8,7 +8,18 @@ import pytest
 import torch
 
 from common.inference.predictor import Predictor
-from tests.helpers import ROOT, TINY, as_vector, learner_for, random_batch, tiny, update
+from tests.helpers import (
+    ROOT,
+    TINY,
+    as_vector,
+    checkpoint_of,
+    command,
+    learner_for,
+    random_batch,
+    read_json,
+    tiny,
+    update,
+)
 
 pytestmark = pytest.mark.gpu
 STEADY = {"ppfs": [], "ffmde": ["cem=false", "denoising=0"]}  # nothing random in the step
@@ -92,3 +103,48 @@ def test_a_run_on_nccl_with_workers_resumes_and_predicts_as_on_the_cpu(easy_data
         for device in ("cuda", "cpu")
     )
     np.testing.assert_allclose(gpu, cpu, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "fast pretrained=none",
+        "fast pretrained=none finest_stride=4 half_turn=true crop=64 freeze=backbone",
+        "ppfs_adaptive scale=n",
+        "ppfs_curvature scale=n",
+        "distilled teacher=teacher.pt",
+        "yolov10n",
+        "rtdetr_deim",
+        "rtdetr_l",
+        "faster_rcnn",
+        "retinanet_r50",
+    ],
+)
+def test_the_other_experiments_train_and_validate(words, tiny_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoint_of(tiny("ppfs"), ("dent", "hole", "rust")).save(tmp_path / "teacher.pt")
+    name, *settings = words.split()
+    settings += ["image_size=160", "epochs=2", "epoch_steps=3", "batch_size=4", "workers=0", "device=cuda"]
+    assert command("train", "--exp", name, "--data", tiny_data, "--out", "run", *settings) == 0
+    lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert [line["skipped_steps"] for line in lines] == [0, 0]
+    assert sum(value for key, value in lines[-1].items() if key.startswith("loss/")) > 0
+
+
+def test_evaluate_scores_as_on_the_cpu(trained, tmp_path):
+    def map50(*settings):
+        assert command("evaluate", "--weights", trained / "best.pt", "--json", tmp_path / "scores.json", *settings) == 0
+        return read_json(tmp_path / "scores.json")["map50"]
+
+    on_cpu = map50("device=cpu", "precision=fp32")
+    assert on_cpu > 0.5
+    for precision in ("fp32", "bf16", "fp16"):
+        assert map50("device=cuda", f"precision={precision}") == pytest.approx(on_cpu, abs=0.02)
+
+
+def test_a_deployed_ffmde_finds_what_it_does_on_the_cpu(detr_run, tiny_data, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    paths = sorted((tiny_data / "images/val").iterdir())
+    predictors = [Predictor.load(detr_run / "best.pt", device=device, precision="fp32") for device in ("cuda", "cpu")]
+    gpu, cpu = ([found.scores[0] for found in predictor.all_detections(paths)] for predictor in predictors)
+    np.testing.assert_allclose(gpu, cpu, rtol=0.02)

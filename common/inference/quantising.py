@@ -10,12 +10,11 @@ from random import Random
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 
 from common.data.images import map_ahead, read_image
 from common.data.records import Record
-from common.data.tiles import Window, tile_windows
+from common.data.tiles import boxes_in, tile_windows
 from common.errors import UserError
 from common.inference.engines.onnx_runtime import as_input
 from common.inference.network import Decoded
@@ -67,16 +66,12 @@ def calibration_views(records: Sequence[Record], settings: Preprocessing) -> Ite
     def views_of(record: Record) -> list[View]:
         image = read_image(record.path, settings.bit_depth)
         windows = tile_windows(image.shape[:2], settings.tile, settings.tile_overlap)
-        fullest_first = sorted(Random(0).sample(windows, len(windows)), key=lambda tile: -_boxes_in(tile, record))
+        Random(0).shuffle(windows)
+        fullest_first = sorted(windows, key=lambda window: -boxes_in(window, record.boxes)[1].sum())
         return [View.of(image, window, settings) for window in fullest_first[: VIEWS // len(chosen)]]
 
     for views in map_ahead(views_of, chosen, ahead=2):
         yield from views
-
-
-def _boxes_in(window: Window, record: Record) -> int:
-    centres = (record.boxes[:, :2] + record.boxes[:, 2:]) / 2
-    return int(np.all((centres >= window[:2]) & (centres < window[2:]), axis=1).sum())
 
 
 def _convolutions_to_quantise(network: Any, decoded: Decoded) -> list[str]:

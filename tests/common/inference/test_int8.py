@@ -117,6 +117,15 @@ def test_calibration_sees_the_defects_among_many_good_parts_and_tiles(tmp_path, 
     assert len(views) == 24 and sum(view.pixels.max() == 255 for view in views) == 10
 
 
+def test_calibration_sees_a_long_scratch_in_every_tile_that_it_crosses(tmp_path, few_views):
+    image = np.zeros((256, 256, 3), np.uint8)
+    image[4:8] = 255
+    cv2.imwrite(str(tmp_path / "bad.png"), image)
+    scratched = Record.of(tmp_path / "bad.png", (256, 256), np.array([[0, 4, 256, 8]]), np.array([0]))
+    views = list(calibration_views([scratched] * 6, Preprocessing(image_size=64, tile=64)))
+    assert len(views) == 24 and all(view.pixels.max() == 255 for view in views)
+
+
 def test_detrs_decoder_stays_in_floating_point():
     decoded = Decoded(tiny("rtdetr_r18").build_model(3))
     weights = {name: tensor for name, tensor in decoded.named_parameters() if tensor.ndim == 4}

@@ -26,14 +26,15 @@ def few_views(monkeypatch):
 
 
 def kernels(model, data_type):
-    return {
-        tensor.name for tensor in model.graph.initializer if len(tensor.dims) == 4 and tensor.data_type == data_type
-    }
+    tensors = [tensor for tensor in model.graph.initializer if len(tensor.dims) == 4 and tensor.data_type == data_type]
+    return {tensor.name.rpartition("/")[2] for tensor in tensors}  # an end-to-end file prefixes its parts' names
 
 
-@pytest.mark.parametrize("engine", ["onnxruntime", pytest.param("openvino", marks=needs_openvino)])
+@pytest.mark.parametrize(
+    ("engine", "end_to_end"), [("onnxruntime", True), pytest.param("openvino", False, marks=needs_openvino)]
+)
 def test_the_file_is_small_and_scores_as_reported(
-    engine, trained, easy_data, tmp_path, traced_once, few_views, monkeypatch
+    engine, end_to_end, trained, easy_data, tmp_path, traced_once, few_views, monkeypatch
 ):
     monkeypatch.setattr("common.inference.agreement.MOST_MAP50_LOST", 0.05)  # one defect in these 40 images is more
     read = []
@@ -41,12 +42,15 @@ def test_the_file_is_small_and_scores_as_reported(
         exporting, "calibration_views", lambda *words: read.extend(words[0]) or calibration_views(*words)
     )
     weights = shutil.copy(trained / "best.pt", tmp_path)
-    exported = export(weights, int8=True, engine=engine, precision="fp32", device="cpu")
-    assert exported.path == tmp_path / "best-int8.onnx" and {record.path.parent.name for record in read} == {"train"}
+    exported = export(weights, int8=True, end_to_end=end_to_end, engine=engine, precision="fp32", device="cpu")
+    assert exported.path == tmp_path / ("best-end-to-end-int8.onnx" if end_to_end else "best-int8.onnx")
+    assert {record.path.parent.name for record in read} == {"train"} and len(exported.agreement.differences) < 4
 
     in_float = evaluate(weights, precision="fp32").metrics["map50"]
-    in_int8 = evaluate(exported.path, easy_data, engine=engine, precision="fp32", device="cpu").metrics["map50"]
-    assert in_float > 0.5 and exported.int8 == pytest.approx((in_float, in_int8), abs=2e-3)
+    assert in_float > 0.5 and exported.int8.in_float == pytest.approx(in_float, abs=2e-3)
+    if not end_to_end:  # which shows nothing below its thresholds
+        in_int8 = evaluate(exported.path, easy_data, engine=engine, precision="fp32", device="cpu").metrics["map50"]
+        assert exported.int8.in_int8 == pytest.approx(in_int8, abs=2e-3)
     assert Predictor.load(exported.path, engine="onnxruntime").thresholds == Predictor.load(weights).thresholds
     assert str(tmp_path.parent).encode() not in exported.path.read_bytes()
 

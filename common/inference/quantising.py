@@ -4,7 +4,7 @@ The rest stays in floating point: attention's products, FSF's transforms, the de
 """
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 from types import SimpleNamespace
@@ -16,6 +16,7 @@ from common.data.images import map_ahead, read_image
 from common.data.records import Record
 from common.data.tiles import boxes_in, tile_windows
 from common.errors import UserError
+from common.inference.bias_correction import correct_biases
 from common.inference.engines.onnx_runtime import as_input
 from common.inference.network import Decoded
 from common.inference.predictor import View
@@ -23,15 +24,17 @@ from common.settings import Preprocessing
 
 VIEWS = 128  # images or tiles
 DEFECTIVE_SHARE = 0.75  # of them, where there are that many: a range that has seen no defect would clip the next one
+MEANS_EVERY = 4  # views: a mean settles sooner than a range does
 FEWEST_CHANNELS = 8  # that an output reads; the first layer and depthwise ones would lose accuracy and gain no time
 
 
-def quantise(network: Any, decoded: Decoded, views: Iterator[View], for_openvino: bool) -> Any:
+def quantise(network: Any, decoded: Decoded, views: Sequence[View], for_openvino: bool) -> Any:
     """`network` is the ONNX model that was traced from `decoded`. The result is for a CPU."""
     import onnx
     from onnxruntime import quantization
 
-    feeds = ({"images": as_input(torch.from_numpy(view.pixels[None])).numpy()} for view in views)
+    feeds = ({"images": _as_batch(view).numpy()} for view in views)
+    convolutions = _convolutions_to_quantise(network, decoded)
     # OpenVINO joins a convolution, its activation and the next rounding in one pass. ONNX Runtime has an integer
     # convolution only if the output is rounded too.
     options = {"OpTypesToExcludeOutputQuantization": ["Conv"], "QuantizeBias": False} if for_openvino else {}
@@ -39,13 +42,14 @@ def quantise(network: Any, decoded: Decoded, views: Iterator[View], for_openvino
         before, after = Path(scratch, "float.onnx"), Path(scratch, "int8.onnx")
         marked = onnx.ModelProto.FromString(network.SerializeToString())
         quantization.quant_utils.add_pre_process_metadata(marked)  # the exporter has simplified it already
+        correct_biases(marked, decoded, convolutions, map(_as_batch, views[::MEANS_EVERY]))
         onnx.save(marked, before)
         quantization.quantize_static(
             before,
             after,
             SimpleNamespace(get_next=lambda: next(feeds, None)),
             op_types_to_quantize=["Conv"],
-            nodes_to_quantize=_convolutions_to_quantise(network, decoded),
+            nodes_to_quantize=convolutions,
             activation_type=quantization.QuantType.QUInt8,
             per_channel=True,
             reduce_range=True,  # with all 8 bits in the weights, sums overflow on a CPU without VNNI
@@ -56,7 +60,7 @@ def quantise(network: Any, decoded: Decoded, views: Iterator[View], for_openvino
     return quantised
 
 
-def calibration_views(records: Sequence[Record], settings: Preprocessing) -> Iterator[View]:
+def calibration_views(records: Sequence[Record], settings: Preprocessing) -> list[View]:
     """The same ones each time, prepared as `predict` would."""
     shuffled = Random(0).sample(records, len(records))
     defective = [record for record in shuffled if len(record.labels)]
@@ -70,8 +74,11 @@ def calibration_views(records: Sequence[Record], settings: Preprocessing) -> Ite
         fullest_first = sorted(windows, key=lambda window: -boxes_in(window, record.boxes)[1].sum())
         return [View.of(image, window, settings) for window in fullest_first[: VIEWS // len(chosen)]]
 
-    for views in map_ahead(views_of, chosen, ahead=2):
-        yield from views
+    return [view for views in map_ahead(views_of, chosen, ahead=2) for view in views]
+
+
+def _as_batch(view: View) -> torch.Tensor:
+    return as_input(torch.from_numpy(view.pixels[None]))
 
 
 def _convolutions_to_quantise(network: Any, decoded: Decoded) -> list[str]:

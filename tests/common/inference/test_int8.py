@@ -5,12 +5,16 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from common.data.records import Record
 from common.inference import Predictor, evaluate, export, exporting, quantising
 from common.inference.agreement import int8_losses
 from common.inference.engines import find_spec
+from common.inference.engines.onnx_runtime import as_input, start_session
 from common.inference.network import Decoded
+from common.inference.onnx import trace
+from common.inference.predictor import View
 from common.inference.quantising import calibration_views
 from common.settings import Preprocessing, Wishes
 from tests.helpers import command, refusal, tiny
@@ -117,7 +121,7 @@ def test_calibration_sees_the_defects_among_many_good_parts_and_tiles(tmp_path, 
     cv2.imwrite(str(tmp_path / "bad.png"), image)
     good = Record.of(tmp_path / "good.png", (128, 256), np.zeros((0, 4)), np.zeros(0, int))
     bad = Record.of(tmp_path / "bad.png", (128, 256), np.array([[200, 100, 210, 110]]), np.array([0]))
-    views = list(calibration_views([good] * 500 + [bad] * 10, Preprocessing(image_size=64, tile=64)))
+    views = calibration_views([good] * 500 + [bad] * 10, Preprocessing(image_size=64, tile=64))
     assert len(views) == 24 and sum(view.pixels.max() == 255 for view in views) == 10
 
 
@@ -126,8 +130,29 @@ def test_calibration_sees_a_long_scratch_in_every_tile_that_it_crosses(tmp_path,
     image[4:8] = 255
     cv2.imwrite(str(tmp_path / "bad.png"), image)
     scratched = Record.of(tmp_path / "bad.png", (256, 256), np.array([[0, 4, 256, 8]]), np.array([0]))
-    views = list(calibration_views([scratched] * 6, Preprocessing(image_size=64, tile=64)))
+    views = calibration_views([scratched] * 6, Preprocessing(image_size=64, tile=64))
     assert len(views) == 24 and all(view.pixels.max() == 255 for view in views)
+
+
+@pytest.mark.parametrize("for_openvino", [True, False])
+def test_rounding_leaves_the_mean_of_each_channel_where_it_was(for_openvino, monkeypatch):
+    convolutions = nn.Conv2d(3, 32, 1), nn.ReLU(), nn.Conv2d(32, 16, 3, stride=2, padding=1, groups=2)
+    model = nn.Sequential(*convolutions).eval().requires_grad_(False)
+    model[0].bias[0], model[2].weight[:, 0, 1, 1] = -9, 1  # a large weight on a dead channel makes the steps coarse
+    pixels = torch.randint(256, (16, 32, 32, 3), dtype=torch.uint8)
+    views = [View(image.numpy(), (0, 0, 32, 32), (0, 0, 32, 32)) for image in pixels]
+    network = trace(model, (as_input(pixels),), ({0: torch.export.Dim("batch")},), input_names=["images"])
+    last = [node.name for node in network.graph.node if node.op_type == "Conv"][1:]
+    monkeypatch.setattr(quantising, "_convolutions_to_quantise", lambda *_: last)
+
+    def shift():
+        session = start_session(quantising.quantise(network, model, views, for_openvino).SerializeToString())
+        (rounded,) = session.run(None, {"images": as_input(pixels).numpy()})
+        return (torch.from_numpy(rounded) - model(as_input(pixels))).mean((0, 2, 3)).norm()
+
+    corrected = shift()
+    monkeypatch.setattr(quantising, "correct_biases", lambda *_: None)
+    assert corrected < shift() / 10
 
 
 def test_detrs_decoder_stays_in_floating_point():

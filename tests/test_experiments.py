@@ -20,7 +20,7 @@ def losses_of(experiment, batch):
 
 @pytest.mark.parametrize(("name", "millions"), [("faster_rcnn", 41.4), ("retinanet_r50", 32.3)])
 def test_torchvisions_detectors_train_and_find_what_they_find_by_themselves(name, millions):
-    experiment = override(load_experiment(name), {"image_size": 160, "device": "cpu", "precision": "bf16"})
+    experiment = override(load_experiment(name), {"image_size": 160, "device": "cpu"})  # in bf16, where the CPU has it
     learner, batch = learner_for(experiment), random_batch(0, [2, 0], side=160)
     assert sum(map(torch.numel, learner.model.parameters())) / 1e6 == pytest.approx(millions, abs=0.1)
     losses = update(learner, batch, 1000)

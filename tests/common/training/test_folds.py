@@ -74,7 +74,8 @@ def test_each_image_is_scored_by_the_model_that_did_not_train_on_it(folded):
 
 def test_the_final_model_has_the_folds_threshold(folded, tmp_path):
     anew = evaluate(folded.best, split="test", calibrate=tmp_path / "anew.pt")
-    assert Predictor.load(folded.best).thresholds == pytest.approx(anew.thresholds, abs=0.01) != [0.25] * 3
+    thresholds = Predictor.load(folded.best).thresholds
+    assert thresholds == pytest.approx(anew.thresholds, abs=0.01) and thresholds != [0.25] * 3
     assert (anew.metrics["images"], anew.metrics["out_of_fold"]) == (8, False)
     with pytest.raises(UserError, match="only its folds can score"):
         evaluate(tmp_path / "anew.pt")

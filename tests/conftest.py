@@ -30,6 +30,11 @@ def blank_charts(request, monkeypatch):
             monkeypatch.setattr(f"{module}.as_png", lambda figure: b"")
 
 
+@pytest.fixture(autouse=True)
+def brief_timings(monkeypatch):
+    monkeypatch.setattr("common.studies.compare.TIMING_SECONDS", 0)
+
+
 @pytest.fixture
 def exports_quickly(monkeypatch):
     """For tests of what surrounds the graph, since tracing a real one takes many seconds."""

@@ -39,6 +39,8 @@ METHOD = (
     "that over seeds is Welch's. A verdict must clear both together; it allows nothing for the number of rows."
 )
 
+TIMING_SECONDS = 0.5  # for the latency of a row
+
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
@@ -196,7 +198,7 @@ def _detect(
     if not entry.costs:
         size = checkpoint.description.preprocessing.size
         entry.costs = model_size(checkpoint.build_model(supplied), size, checkpoint.description.half_turn)
-        entry.costs |= latency(network, size, engine.runtime, seconds=0.5)
+        entry.costs |= latency(network, size, engine.runtime, TIMING_SECONDS)
     predictor = Predictor(network, checkpoint.description, batch_size)
     make_room(predictor, records, changes)
     return detect_as(dataset.classes, predictor, records)

@@ -1,6 +1,7 @@
 """Rounding a kernel moves the mean of its output, since its inputs are mostly positive. Its bias can move it back
 (Nagel et al., 2019)."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -43,13 +44,11 @@ def _mean_shifts(model: nn.Module, errors: dict[str, Tensor], inputs: Iterable[T
         added = F.conv2d(arguments[0], errors[name], None, conv.stride, conv.padding, conv.dilation, conv.groups)
         shifts[name].append(added.mean((0, 2, 3)))
 
-    hooks = [
-        module.register_forward_pre_hook(functools.partial(record, f"{name}.weight"))
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Conv2d) and f"{name}.weight" in errors
-    ]
-    for images in inputs:
-        model(images)
-    for hook in hooks:
-        hook.remove()
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            kernel = f"{name}.weight"
+            if isinstance(module, nn.Conv2d) and kernel in errors:
+                hooks.enter_context(module.register_forward_pre_hook(functools.partial(record, kernel)))
+        for images in inputs:
+            model(images)
     return {name: torch.stack(each).mean(0) for name, each in shifts.items()}

@@ -35,7 +35,8 @@ def kernels(model, data_type):
 
 
 @pytest.mark.parametrize(
-    ("engine", "end_to_end"), [("onnxruntime", True), pytest.param("openvino", False, marks=needs_openvino)]
+    ("engine", "end_to_end"),
+    [("onnxruntime", False), ("onnxruntime", True), pytest.param("openvino", False, marks=needs_openvino)],
 )
 def test_the_file_is_small_and_scores_as_reported(
     engine, end_to_end, trained, easy_data, tmp_path, traced_once, few_views, monkeypatch

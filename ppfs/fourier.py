@@ -67,6 +67,5 @@ def _waves(frequencies: int, length: int, device: torch.device, dtype: torch.dty
 
 
 def _each(table: Tensor, matrices: Tensor) -> Tensor:
-    if torch.compiler.is_exporting():  # OpenCV 4 broadcasts a constant only on the right
-        return (matrices.mT @ table.T).mT.contiguous()
-    return torch.bmm(table.expand(matrices.shape[0], -1, -1), matrices)
+    """A table with a batch axis of its own keeps OpenVINO from transposing the matrices there and back."""
+    return table[None] @ matrices

@@ -58,7 +58,21 @@ def trace(module: nn.Module, examples: tuple[Tensor, ...], free_axes: tuple[dict
     proto = program.model_proto
     for node in proto.graph.node:  # stack traces, with the paths of the machine that exported
         del node.metadata_props[:]
+    _copy_left_factors(proto.graph)
     return proto
+
+
+def _copy_left_factors(graph: Any) -> None:
+    """The exporter stores equal constants once, but OpenCV 4 cannot share one that is on the left of a product."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    used = set()
+    for node in graph.node:
+        if node.op_type == "MatMul" and node.input[0] in stored:
+            if node.input[0] in used:
+                copy = graph.initializer.add()
+                copy.CopyFrom(stored[node.input[0]])
+                copy.name = node.input[0] = f"{copy.name}_for_{node.name}"
+            used.add(node.input[0])
 
 
 def metadata_of(checkpoint: Checkpoint) -> dict[str, str]:

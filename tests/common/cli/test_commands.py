@@ -190,7 +190,10 @@ def test_an_export_has_no_fft_and_stands_in_for_its_checkpoint(run, request, tmp
         build_model = Checkpoint.build_model
         monkeypatch.setattr(Checkpoint, "build_model", lambda *words: without_repeats(build_model(*words)))
     assert command("export", "--weights", weights, "--out", exported) == 0
-    assert not {"DFT", "STFT"} & {node.op_type for node in onnx.load(exported).graph.node}
+    graph = onnx.load(exported).graph
+    assert not {"DFT", "STFT"} & {node.op_type for node in graph.node}
+    left_factors = [node.input[0] for node in graph.node if node.op_type == "MatMul"]
+    assert all(left_factors.count(tensor.name) <= 1 for tensor in graph.initializer)  # for OpenCV 4
     assert str(ROOT).encode() not in exported.read_bytes()
     original = evaluate(tmp_path, "--weights", weights, "precision=fp32", "device=cpu")
     scores = evaluate(tmp_path, "--weights", exported, "--data", load_checkpoint(weights).data.data, "precision=fp32")

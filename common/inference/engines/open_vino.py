@@ -9,8 +9,6 @@ from torch import Tensor
 
 from common.inference.engines.onnx_runtime import CannotStart
 
-CHANNELS_LAST = [0, 2, 3, 1]
-
 
 class OpenVINONetwork:
     """The cores share a single image; in a batch, each takes images of its own."""
@@ -19,7 +17,6 @@ class OpenVINONetwork:
         self.precision = {"fp32": "f32", "bf16": "bf16"}[precision]
         try:
             self.model = _for_one_image(_core().read_model(content))
-            _normalise_channels_in_place(self.model)
             self.for_latency = self._compile("LATENCY")
         except Exception as error:  # its front end has exception classes of its own
             raise CannotStart("OpenVINO", error) from error
@@ -66,29 +63,3 @@ def _for_one_image(model: Any) -> Any:
     steps.input().model().set_layout(openvino.Layout("NCHW"))
     steps.input().preprocess().convert_element_type(openvino.Type.f32).scale(255.0)
     return steps.build()
-
-
-def _normalise_channels_in_place(model: Any) -> None:
-    """ConvNeXt transposes a map for each LayerNorm, and back. Written out along the channels, neither copy is made."""
-    from openvino import opset13 as ops
-
-    for norm in filter(_normalises_a_transposed_map, model.get_ordered_ops()):
-        x = norm.input_value(0).get_node().input_value(0)
-        centred = ops.subtract(x, ops.reduce_mean(x, [1], keep_dims=True))
-        variance = ops.reduce_mean(centred * centred, [1], keep_dims=True)
-        eps = np.float32(norm.get_attributes()["eps"])
-        normalised = centred * ops.power(ops.add(variance, eps), np.float32(-0.5))
-        norm.output(0).replace(ops.transpose(normalised, CHANNELS_LAST).output(0))
-
-
-def _normalises_a_transposed_map(node: Any) -> bool:
-    """MVN is what OpenVINO makes of a LayerNorm."""
-    if node.get_type_name() != "MVN" or _constant_operand(node) not in ([3], [-1]):
-        return False
-    source = node.input_value(0).get_node()
-    return source.get_type_name() == "Transpose" and _constant_operand(source) == CHANNELS_LAST
-
-
-def _constant_operand(node: Any) -> list[int] | None:
-    operand = node.input_value(1).get_node()
-    return operand.get_data().tolist() if operand.get_type_name() == "Constant" else None

@@ -19,7 +19,6 @@ from common.inference.engines import engines_for, onnx_runtime, open_vino
 from common.inference.engines.onnx_runtime import CPU, CUDA, TENSORRT
 from common.inference.loading import open_network
 from common.inference.network import HalfPrecision
-from common.inference.onnx import trace
 from common.runtime import Runtime
 from common.settings import RuntimeSettings
 from tests.helpers import ROOT, command, refusal
@@ -75,30 +74,6 @@ def test_openvino_is_chosen_and_keeps_the_verdicts_of_fp32(exported, trained, ea
     for part in [each for each in exact if len(each.scores)][:8]:  # a threshold just either side of its best score
         verdicts = [next(fast(part.frame.path, float(part.scores[0]) + step)).verdict for step in (-3e-4, 3e-4)]
         assert verdicts == ["fail", "pass"]
-
-
-class Norms(torch.nn.Module):
-    """ConvNeXt's LayerNorm, then two that only look like it: over the width, and over the last two axes."""
-
-    def __init__(self):
-        super().__init__()
-        self.channels, self.width, self.both = (torch.nn.LayerNorm(shape, 0.01) for shape in (3, 6, (6, 3)))
-        for parameter in self.parameters():
-            torch.nn.init.normal_(parameter)
-
-    def forward(self, x):
-        x = self.channels(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).sin()
-        return self.width(x.permute(0, 2, 1, 3)), self.both(x.permute(0, 2, 3, 1))
-
-
-@needs_openvino
-def test_openvino_rewrites_only_the_norm_along_channels_and_keeps_its_values():
-    model, pixels = Norms().requires_grad_(False), torch.randint(256, (2, 4, 6, 3), dtype=torch.uint8)
-    images = onnx_runtime.as_input(pixels)
-    proto = trace(model.eval(), (images,), ({0: torch.export.Dim("batch")},))
-    network = open_vino.OpenVINONetwork(proto.SerializeToString(), "fp32")
-    assert [node.get_type_name() for node in network.model.get_ops()].count("MVN") == 2
-    torch.testing.assert_close(network(pixels), model(images), atol=1e-4, rtol=0)
 
 
 @needs_openvino

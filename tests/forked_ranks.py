@@ -1,5 +1,6 @@
 """`forked_ranks.py RANKS PORT SCRIPT WORD...`: the ranks that torchrun would start, with PyTorch imported only once."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -18,6 +19,7 @@ def run_rank(rank):
 _, count, port, *sys.argv = sys.argv
 sys.path[0] = str(Path(sys.argv[0]).parent)
 os.environ.update(WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+gc.freeze()  # or each rank's collections would copy the pages that they share
 ranks = [multiprocessing.get_context("fork").Process(target=run_rank, args=[rank]) for rank in range(int(count))]
 for process in ranks:
     process.start()

@@ -8,7 +8,7 @@ from common.data.loader import pad_targets
 from common.detector import Batch
 from ppfs.assigner import assign
 from ppfs.head import grid
-from tests.helpers import learner_for, random_batch, tiny, update
+from tests.helpers import PLAINEST, learner_for, random_batch, tiny, update
 
 
 def literal_assignment(boxes, scores, centres, truth, labels):
@@ -74,7 +74,7 @@ def test_overlaps_equal_torchvisions():
 def test_a_hairline_between_cell_centres_is_learnt_from_one_image():
     images, hairline = torch.full((2, 64, 64, 3), 120, dtype=torch.uint8), torch.tensor([7.0, 5, 9, 60])
     images[:, 5:60, 7:9] = 255
-    learner = learner_for(tiny("ppfs", "images_per_step=0", "fsf=false", "fim=false", "optimizer=adamw", "lr=0.003"))
+    learner = learner_for(tiny("ppfs", *PLAINEST, "images_per_step=0", "optimizer=adamw", "lr=0.003"))
     for step in range(120):
         update(learner, Batch(images, *pad_targets([[(*hairline, 0)]] * 2)), step)
     with learner.runtime.autocast():

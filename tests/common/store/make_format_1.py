@@ -1,5 +1,7 @@
 """Run by test_format_1.py with the code of the first release, to store real runs as that release did."""
 
+import gc
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -22,6 +24,8 @@ def keep_the_first_epoch(self, history):
 
 RunFolder.write_history = keep_the_first_epoch
 Figure.savefig = lambda *_, **__: None  # no test looks at the charts, and they are slow
+os.fsync = lambda descriptor: None
+gc.set_threshold(20_000)  # both as in conftest.py
 ffmde.cem.DROPOUT = 0  # the releases draw their random numbers in different orders
 for case in cases:
     name, file, *settings = case.split()
